@@ -32,6 +32,7 @@ __all__ = [
     "ORDERS",
     "TARGETS",
     "Launch",
+    "ignoring_lds_races",
     "install",
     "last_fault",
     "library_path",
@@ -78,7 +79,7 @@ def _library() -> ctypes.CDLL:
     library.emulator_add_range.argtypes = library.emulator_remove_range.argtypes = (ctypes.c_uint64, ctypes.c_uint64)
     library.emulator_set_order.argtypes = (ctypes.c_int, ctypes.c_uint64)
     library.emulator_last_fault.restype = library.emulator_unsupported.restype = ctypes.c_char_p
-    library.emulator_take_launch.restype = ctypes.c_bool
+    library.emulator_take_launch.restype = library.emulator_detect_races.restype = ctypes.c_bool
     return library
 
 
@@ -132,6 +133,16 @@ def tracking_pointers() -> Iterator[None]:
 def set_order(order: str = "shuffled", seed: int = 0) -> None:
     """Sets the order, one of ``ORDERS``, in which workgroups run, and the waves of each between barriers."""
     _library().emulator_set_order(ORDERS.index(order), seed)
+
+
+@contextlib.contextmanager
+def ignoring_lds_races() -> Iterator[None]:
+    """For code that relies on timing, as AITER's does. Every LDS write is then visible as soon as it is issued."""
+    previous = _library().emulator_detect_races(False)
+    try:
+        yield
+    finally:
+        _library().emulator_detect_races(previous)
 
 
 def last_fault() -> str:

@@ -8,6 +8,9 @@
 
 namespace {
 
+// Unregistered space after the arguments, so that a load past their end cannot land in a tensor.
+constexpr int kGuardWords = 1024;
+
 // The HSA packet, which kernels may read their sizes from.
 struct DispatchPacket {
   u16 header, dimensions, block[3], reserved;
@@ -37,6 +40,7 @@ class Dispatcher {
     const bool wave32 = descriptor_.properties >> 10 & 1;
     if ((wave32 ? 32 : 64) != target_.lanes) fail("only %d-lane waves are modelled on this target", target_.lanes);
     for (u32 first = 0; first < threads_; first += target_.lanes) waves_.emplace_back(new Wave);
+    lds_.detect_races = schedule.detect_races;
     fill_arguments();
     memory_.add(packet_range());
     memory_.add(kernarg_range());
@@ -58,11 +62,11 @@ class Dispatcher {
 
  private:
   Range packet_range() const { return {u64(&packet_), u64(&packet_ + 1)}; }
-  Range kernarg_range() const { return {u64(kernarg_.data()), u64(kernarg_.data() + kernarg_.size())}; }
+  Range kernarg_range() const { return {u64(kernarg_.data()), u64(kernarg_.data() + kernarg_.size() - kGuardWords)}; }
 
   void fill_arguments() {
     // The compiler widens a load of the last arguments to a power of two, so the segment is padded.
-    kernarg_.assign((launch_.kernel.kernarg_bytes + 63) / 64 * 16, kPoison);
+    kernarg_.assign((launch_.kernel.kernarg_bytes + 63) / 64 * 16 + kGuardWords, kPoison);
     char* bytes = reinterpret_cast<char*>(kernarg_.data());
     launch_.arguments.copy(bytes, launch_.kernel.kernarg_bytes);
     for (const KernelArgument& argument : launch_.kernel.arguments) {

@@ -8,6 +8,7 @@
 struct Schedule {
   enum Order { kForward, kReverse, kShuffled } order = kShuffled;
   u64 seed = 0;
+  bool detect_races = true;
   u64 instruction_limit = 50'000'000;  // for one workgroup, to end a wait for another that has not started
 };
 

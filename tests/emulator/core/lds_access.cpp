@@ -53,7 +53,7 @@ void atomic(Wave& wave, const Instruction& instruction) {
   for_each_lane(wave.exec(), [&](int lane) {
     const u32 address = wave.read_lane(instruction.operands[instruction.returns], lane) + instruction.offset;
     apply_atomic(wave, instruction, lane, wave.lds->at(address, bytes));
-    wave.lds->races.write(id, address, bytes, true);
+    if (wave.lds->detect_races) wave.lds->races.write(id, address, bytes, true);
   });
 }
 

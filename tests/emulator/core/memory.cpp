@@ -37,12 +37,12 @@ u8* Lds::at(u32 address, u32 bytes) {
 
 const u8* Lds::read(int wave, u32 address, u32 bytes) {
   const u8* data = at(address, bytes);
-  races.read(wave, address, bytes);
+  if (detect_races) races.read(wave, address, bytes);
   return data;
 }
 
 void Lds::write(u32 write_id, u32 address, const void* data, u32 bytes) {
   u8* place = at(address, bytes);
-  races.write(write_id, address, bytes, memcmp(place, data, bytes) != 0);
+  if (detect_races) races.write(write_id, address, bytes, memcmp(place, data, bytes) != 0);
   memcpy(place, data, bytes);
 }

@@ -38,6 +38,7 @@ class Lds {
   u8* at(u32 address, u32 bytes);  // checks bounds, not races
 
   RaceDetector races;
+  bool detect_races = true;
 
  private:
   std::vector<u32> words_;

@@ -276,6 +276,12 @@ EXPORT void emulator_set_order(Schedule::Order order, u64 seed) {
   schedule.seed = seed;
 }
 
+// Returns the previous setting.
+EXPORT bool emulator_detect_races(bool detect) {
+  const std::lock_guard lock(mutex);
+  return std::exchange(schedule.detect_races, detect);
+}
+
 EXPORT const char* emulator_last_fault() { return last_fault.c_str(); }
 
 // Removes the oldest record, if there is one.
