@@ -9,8 +9,9 @@ Device ``i`` is a ``TARGETS[i]``, and device memory is the memory of CPU tensors
 A launch returns an error, and ``last_fault()`` says why and where, when a kernel goes out of bounds, races on LDS, uses
 a register before the wait for its load, or reaches an unknown instruction. Registers and LDS start out poisoned.
 
-Not modelled: time, caches and the fences that they need, workgroups that run at the same moment, the idle cycles that
-hand-written code must put between dependent instructions, scratch, fp64, and rounding or denormal modes.
+Not modelled: time, an LDS read that is still in flight at a barrier, caches and the fences that they need, workgroups
+that run at the same moment, the idle cycles that hand-written code must put between dependent instructions, fp64, and
+rounding or denormal modes.
 
 In ``core/``, an opcode is one line in the table of its unit: ``scalar.cpp``, ``vector_integer.cpp``,
 ``vector_float.cpp``, ``cross_lane.cpp``, ``matrix.cpp``, ``global_access.cpp``, ``lds_access.cpp`` or ``control.cpp``.

@@ -95,6 +95,7 @@ INLINE void floats(u32 a, u32 b, u32 c, Results& out) {
   const auto h = as<Vector<f16, 2>>(b), g = as<Vector<f16, 2>>(c);
   out.half(f16(x)), out.half(f16(small)), out.real(float(h.x) * float(h.y)), out.half(h.x + g.y), out.half((h * g).y);
   out.word(as<u32>(__builtin_convertvector(Vector<float, 2>{small, small * 300}, Vector<f16, 2>)));
+  out.half(h.y / g.x);
   out.word(as<u16>(__bf16(small))), out.real(float(as<__bf16>(u16(c))) * 2);
 }
 

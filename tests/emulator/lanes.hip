@@ -83,6 +83,23 @@ KERNEL last_arriver(const int* in, int* slices, int* totals, int groups) {
   totals[3] = GROUP;
 }
 
+// An index that varies by lane puts the array in scratch.
+KERNEL private_array(const int* in, int* out) {
+  int values[100];
+  for (int i = 0; i < 100; ++i) values[i] = in[100 * THREAD + i];
+  values[THREAD] += 1;
+  out[THREAD] = values[THREAD] + values[99 - THREAD] + values[0];
+}
+
+// A pointer that may be to LDS or to global memory makes flat instructions.
+KERNEL either_memory(const int* in, int* staging, int* out, int use_lds) {
+  SHARED int staged[64];
+  int* place = use_lds ? staged : staging;
+  place[THREAD] = in[THREAD];
+  synchronize();
+  out[THREAD] = place[63 - THREAD];
+}
+
 __attribute__((device)) int table[4] = {2, 3, 5, 7};
 KERNEL look_up(int* out) { out[THREAD] = table[THREAD & 3]; }
 
@@ -90,6 +107,24 @@ KERNEL transcendental(const float* in, float* out) {
   const float x = in[THREAD];
   out[THREAD] = __builtin_amdgcn_rcpf(1 + __builtin_amdgcn_exp2f(x)) + __builtin_expf(x) + __builtin_log2f(x * x);
 }
+
+#ifdef __GFX9__
+#ifdef __gfx950__
+#define DIRECT_BYTES 16
+#else
+#define DIRECT_BYTES 4
+#endif
+// Reverses 128 elements, which go straight from global memory to LDS.
+KERNEL reverse_direct(Vector<u8, DIRECT_BYTES>* in, Vector<u8, DIRECT_BYTES>* out, int waits) {
+  SHARED Vector<u8, DIRECT_BYTES> staged[128];
+  __builtin_amdgcn_global_load_lds((__attribute__((address_space(1))) void*)(in + THREAD),
+                                   (__attribute__((address_space(3))) void*)(staged + (THREAD & 64)), DIRECT_BYTES, 0,
+                                   0);
+  if (waits) asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+  asm volatile("s_barrier" ::: "memory");
+  out[THREAD] = staged[127 - THREAD];
+}
+#endif
 
 #if defined(__gfx942__) || defined(__gfx950__) || defined(__gfx1201__)
 KERNEL fp8_round_trip(const float* in, u32* packed, float* out) {

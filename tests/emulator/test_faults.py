@@ -9,8 +9,7 @@ import torch
 from tests import emulator
 
 from .harness import LANES, HipError, assemble, compile_hip, disassemble, launch, loaded, ordered, random_integers
-from .test_triton import is_right
-from .triton_matmul import compile_matmul
+from .triton_matmul import compile_matmul, is_right
 
 THREADS = 256
 SOURCE = """
@@ -98,7 +97,7 @@ def test_a_wait_that_leaves_one_load_too_many(assembly, target):
 
 def test_a_store_past_the_end(assembly, target):
     buffer = torch.zeros(THREADS, dtype=torch.int32)
-    with pytest.raises(HipError, match="out of bounds: 4-byte store .* offset 1020 .* of 1020 bytes") as raised:
+    with pytest.raises(HipError, match=r"out of bounds: 4-byte store .* offset 1020 .* of 1020 bytes") as raised:
         run(assembly, target, out=buffer[:-1])
     assert buffer[-1] == 0
     last_wave = THREADS // LANES[target] - 1

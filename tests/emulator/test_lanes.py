@@ -6,7 +6,7 @@ from hip import hip
 
 from tests import emulator
 
-from .harness import HERE, LANES, check, compile_hip, launch, loaded, ordered, random_integers
+from .harness import HERE, LANES, HipError, check, compile_hip, launch, loaded, ordered, random_integers
 
 SOURCE = (HERE / "lanes.hip").read_text()
 
@@ -52,6 +52,16 @@ def test_every_width_through_global_memory_and_lds(module):
         assert torch.equal(out, values.flip(0))
 
 
+@pytest.mark.parametrize(("target", "width"), [("gfx90a", 4), ("gfx942", 4), ("gfx950", 16)])
+def test_direct_to_lds_loads(module, width):
+    values = random_integers(128, width, dtype=torch.uint8)
+    out = torch.zeros_like(values)
+    launch(module, "reverse_direct", values, out, 1, block=(128, 1, 1))
+    assert torch.equal(out, values.flip(0))
+    with pytest.raises(HipError, match="LDS race"):
+        launch(module, "reverse_direct", values, out, 0, block=(128, 1, 1))
+
+
 def test_half_register_loads(module):
     values = random_integers(2, 64, dtype=torch.int8)
     pairs, sums = torch.zeros(64, 2, dtype=torch.int16), torch.zeros(64, dtype=torch.int16)
@@ -73,6 +83,22 @@ def test_atomics_under_every_order(module):
     assert last["forward"] == {groups - 1}
     assert last["reverse"] == {0}
     assert len(last["shuffled"]) > 2
+
+
+def test_scratch(module):
+    values, out = random_integers(96, 100, dtype=torch.int16).int(), torch.zeros(96, dtype=torch.int32)
+    launch(module, "private_array", values, out, block=(96, 1, 1))
+    values += torch.eye(96, 100, dtype=torch.int32)
+    assert torch.equal(out, values.diagonal() + values.flip(1).diagonal() + values[:, 0])
+
+
+@pytest.mark.parametrize("use_lds", [0, 1])
+def test_flat_pointers(module, use_lds):
+    values = random_integers(64, dtype=torch.int32)
+    staging, out = torch.zeros_like(values), torch.zeros_like(values)
+    launch(module, "either_memory", values, staging, out, use_lds)
+    assert torch.equal(out, values.flip(0))
+    assert torch.equal(staging, values * (1 - use_lds))
 
 
 def test_module_variables(module):

@@ -1,13 +1,15 @@
 """A one-tile matmul compiled by Triton, whose idea of each matrix instruction's lane layout is not ours."""
 
+import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from .harness import LANES
+from .harness import LANES, launch, loaded, random_integers
 
 SIDE, DEPTH, WAVES = 64, 256, 4
+DTYPES = {"i8": torch.int8, "fp8e4b8": torch.float8_e4m3fnuz, "fp8e4nv": torch.float8_e4m3fn}
 
 
 @triton.jit
@@ -29,3 +31,19 @@ def compile_matmul(target: str, element: str, instruction_side: int) -> Compiled
     )
     options = {"num_warps": WAVES, "enable_fp_fusion": False, "matrix_instr_nonkdim": instruction_side}
     return triton.compile(source, target=GPUTarget("hip", target, LANES[target]), options=options)
+
+
+def _operand(element: str, seed: int) -> torch.Tensor:
+    values = random_integers(SIDE, DEPTH, dtype=torch.int8, seed=seed)
+    return values.masked_fill(values.view(DTYPES[element]).float().isnan(), 0).view(DTYPES[element])
+
+
+def is_right(code: bytes, lds: int, target: str, element: str) -> bool:
+    """Whether the compiled matmul agrees with float64 on random operands."""
+    a, b = _operand(element, seed=1), _operand(element, seed=2)
+    c = torch.zeros(SIDE, SIDE, dtype=torch.int32 if element == "i8" else torch.float32)
+    with loaded(code, target) as module:
+        launch(module, "matmul", a, b, c, 0, 0, block=(WAVES * LANES[target], 1, 1), lds=lds)  # 0, 0: Triton's scratch
+    a, b = a.double(), b.double()
+    tolerance = 0 if element == "i8" else 1e-6 * (a.abs() @ b.abs().T)
+    return bool(((c - a @ b.T).abs() <= tolerance).all())

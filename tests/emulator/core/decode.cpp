@@ -58,6 +58,7 @@ std::optional<Operand> parse_register(string_view text) {
       {"vcc", scalar(kVcc, 2)},   {"vcc_lo", scalar(kVcc)},   {"vcc_hi", scalar(kVcc + 1)},   {"m0", scalar(kM0)},
       {"exec", scalar(kExec, 2)}, {"exec_lo", scalar(kExec)}, {"exec_hi", scalar(kExec + 1)}, {"null", scalar(kNull)},
       {"src_scc", scalar(kScc)},  {"off", Operand{}}};
+  if (text == "src_shared_base") return integer(kLdsAperture);
   if (auto named = kNamed.find(text); named != kNamed.end()) return named->second;
 
   Operand operand{.kind = Operand::kVector};

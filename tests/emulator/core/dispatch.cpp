@@ -42,13 +42,12 @@ class Dispatcher {
     for (u32 first = 0; first < threads_; first += target_.lanes) waves_.emplace_back(new Wave);
     lds_.detect_races = schedule.detect_races;
     fill_arguments();
-    memory_.add(packet_range());
-    memory_.add(kernarg_range());
+    scratch_.resize(waves_.size() * target_.lanes * descriptor_.scratch_bytes / 4);
+    for (Range range : {packet_range(), kernarg_range(), scratch_range()}) memory_.add(range);
   }
 
   ~Dispatcher() {
-    memory_.remove(packet_range());
-    memory_.remove(kernarg_range());
+    for (Range range : {packet_range(), kernarg_range(), scratch_range()}) memory_.remove(range);
   }
 
   u64 run() {
@@ -62,6 +61,7 @@ class Dispatcher {
 
  private:
   Range packet_range() const { return {u64(&packet_), u64(&packet_ + 1)}; }
+  Range scratch_range() const { return {u64(scratch_.data()), u64(scratch_.data() + scratch_.size())}; }
   Range kernarg_range() const { return {u64(kernarg_.data()), u64(kernarg_.data() + kernarg_.size() - kGuardWords)}; }
 
   void fill_arguments() {
@@ -98,10 +98,11 @@ class Dispatcher {
 
     // Each bit of `properties` asks for one of these. Arguments are not preloaded: such a kernel starts with a
     // prologue that loads them, for firmware that does not either.
-    constexpr int kPacket = 1, kKernarg = 3, kUserRegisters[] = {4, 2, 2, 2, 2, 2, 1};
+    constexpr int kScratchBuffer = 0, kPacket = 1, kKernarg = 3, kUserRegisters[] = {4, 2, 2, 2, 2, 2, 1};
     u16 next = 0;
     for (int bit = 0; bit < 7; ++bit) {
       if (!(descriptor_.properties >> bit & 1)) continue;
+      if (bit == kScratchBuffer) wave.scalar[next + 3] = kPerLaneBuffer;
       if (bit == kPacket) wave.write({.index = next, .count = 2}, packet_range().begin);
       if (bit == kKernarg) wave.write({.index = next, .count = 2}, kernarg_range().begin);
       next += kUserRegisters[bit];
@@ -139,6 +140,8 @@ class Dispatcher {
     wave.code = launch_.kernel.code;
     wave.memory = &memory_;
     wave.lds = &lds_;
+    wave.scratch_bytes_per_lane = descriptor_.scratch_bytes;
+    wave.scratch = scratch_range().begin + index * target_.lanes * descriptor_.scratch_bytes;
     wave.next = wave.code->instruction_at(launch_.kernel.entry);
     wave.state = Wave::kRunning;
     wave.has_signalled = false;
@@ -154,6 +157,7 @@ class Dispatcher {
       scoreboards.push_back(&waves_[i]->scoreboard);
     }
     lds_.reset(packet_.lds_bytes, std::move(scoreboards));
+    std::ranges::fill(scratch_, kPoison);
     deadline_ = executed_ + schedule_.instruction_limit;
     do {
       for (u32 index : in_order(waves_.size())) run_wave(*waves_[index]);
@@ -196,7 +200,7 @@ class Dispatcher {
   u64 random_;
   const u32 threads_;
   DispatchPacket packet_;
-  std::vector<u32> kernarg_;
+  std::vector<u32> kernarg_, scratch_;
   std::vector<std::unique_ptr<Wave>> waves_;
   Lds lds_;
   std::array<u32, 3> group_;

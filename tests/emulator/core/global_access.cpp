@@ -1,4 +1,4 @@
-// Scalar loads, and the global, flat and buffer instructions.
+// Scalar loads, and the global, flat, scratch and buffer instructions.
 #include "transfer.h"
 
 using std::string;
@@ -35,13 +35,48 @@ class GlobalAddress {
   u64 base_;
 };
 
+// An offset into the lane's private memory: a per-lane part, a scalar part, both or neither.
+class ScratchAddress {
+ public:
+  ScratchAddress(const Wave& wave, const Instruction& instruction)
+      : ScratchAddress(wave, instruction.operands[instruction.loads()],
+                       wave.read(instruction.operands.back()) + instruction.offset) {}
+  static const Operand& data(const Instruction& instruction) { return instruction.operands[1]; }
+  u64 of(int lane) const { return wave_.scratch + lane * wave_.scratch_bytes_per_lane + offset(lane); }
+  u32 bytes_in_range(int lane, u32 bytes) const {
+    const u32 size = wave_.scratch_bytes_per_lane;
+    if (u64(offset(lane)) + bytes > size)
+      fail("out of bounds: %u bytes at scratch offset %u of %u", bytes, offset(lane), size);
+    return bytes;
+  }
+
+ protected:
+  ScratchAddress(const Wave& wave, const Operand& per_lane, u32 offset)
+      : wave_(wave), per_lane_(per_lane), offset_(offset) {}
+
+ private:
+  u32 offset(int lane) const { return wave_.read_lane(per_lane_, lane) + offset_; }
+
+  const Wave& wave_;
+  const Operand& per_lane_;
+  u32 offset_;
+};
+
+// The same through a buffer instruction, whose scalar offset counts the bytes of the whole wave.
+struct ScratchBufferAddress : ScratchAddress {
+  ScratchBufferAddress(const Wave& wave, const Instruction& instruction)
+      : ScratchAddress(wave, instruction.operands.end()[-3],
+                       wave.read(instruction.operands.back()) / wave.lanes + instruction.offset) {}
+  static const Operand& data(const Instruction& instruction) { return instruction.operands[0]; }
+};
+
 // An offset into a raw buffer. Words past its end read as zero and are not written.
 class BufferAddress {
  public:
   BufferAddress(const Wave& wave, const Instruction& instruction)
       : wave_(wave), per_lane_(instruction.operands.end()[-3]), offset_(instruction.offset) {
     const int descriptor = instruction.operands.end()[-2].index;
-    if (wave.scalar[descriptor + 1] >> 31 || wave.scalar[descriptor + 3] >> 23 & 1) fail("unknown buffer addressing");
+    if (wave.scalar[descriptor + 1] >> 31) fail("unknown buffer addressing");
     base_ = (wave.pair(descriptor) & low_bits(48)) + u32(wave.read(instruction.operands.back()));
     size_ = wave.scalar[descriptor + 2];
   }
@@ -126,6 +161,23 @@ void atomic(Wave& wave, const Instruction& instruction) {
   wave.scoreboard.issue_load(kVectorMemory, instruction.operands[0]);
 }
 
+template <Execute kRaw, Execute kScratch>
+void by_descriptor(Wave& wave, const Instruction& instruction) {
+  const bool is_scratch = wave.scalar[instruction.operands.end()[-2].index + 3] & kPerLaneBuffer;
+  (is_scratch ? kScratch : kRaw)(wave, instruction);
+}
+
+// The LDS opcodes take the same operands, and the low word of a flat address is the offset into LDS.
+template <Execute kGlobal, Execute kLocal>
+void by_aperture(Wave& wave, const Instruction& instruction) {
+  const GlobalAddress address(wave, instruction);
+  const auto is_lds = [&](int lane) { return address.of(lane) >> 32 == kLdsAperture >> 32; };
+  u64 lds_lanes = 0;
+  for_each_lane(wave.exec(), [&](int lane) { lds_lanes |= u64(is_lds(lane)) << lane; });
+  if (lds_lanes && lds_lanes != wave.exec()) fail("a flat access to LDS and global memory at once is not modelled");
+  (lds_lanes ? kLocal : kGlobal)(wave, instruction);
+}
+
 constexpr NamedTransfer kWords[] = {
     {"dword", "b32", {4}}, {"dwordx2", "b64", {8}}, {"dwordx3", "b96", {12}}, {"dwordx4", "b128", {16}}};
 constexpr NamedTransfer kLongScalarLoads[] = {{"dwordx8", "b256", {32}}, {"dwordx16", "b512", {64}}};
@@ -155,10 +207,9 @@ void add_transfers(OpcodeTable& table, const string& prefix, Execute execute, u3
   (add_list(lists), ...);
 }
 
-template <class Address>
-void add_loads_and_stores(OpcodeTable& table, const string& family) {
-  add_transfers(table, family + "_load_", load<Address>, Opcode::kLoads, kWords, kNarrowLoads, kHalfRegisterLoads);
-  add_transfers(table, family + "_store_", store<Address>, 0, kWords, kNarrowStores);
+void add_loads_and_stores(OpcodeTable& table, const string& family, Execute load, Execute store) {
+  add_transfers(table, family + "_load_", load, Opcode::kLoads, kWords, kNarrowLoads, kHalfRegisterLoads);
+  add_transfers(table, family + "_store_", store, 0, kWords, kNarrowStores);
 }
 
 }  // namespace
@@ -166,14 +217,17 @@ void add_loads_and_stores(OpcodeTable& table, const string& family) {
 void add_global_opcodes(OpcodeTable& table) {
   add_transfers(table, "s_load_", scalar_load, Opcode::kLoads, kWords, kLongScalarLoads, kNarrowLoads);
   add_transfers(table, "global_load_lds_", load<GlobalAddress>, Opcode::kLoads, kWords);
-  add_loads_and_stores<BufferAddress>(table, "buffer");
-  // A flat pointer can only be global here: taking the address of LDS or scratch needs an unknown operand.
-  for (const string family : {"global", "flat"}) {
-    add_loads_and_stores<GlobalAddress>(table, family);
-    for (const auto& [gfx9, gfx11, formula] : atomic_operations()) {
-      for (const char* name : {gfx9, gfx11}) {
-        if (name) table.add(family + "_atomic_" + name, atomic_opcode(atomic, formula));
-      }
+  add_loads_and_stores(table, "global", load<GlobalAddress>, store<GlobalAddress>);
+  add_loads_and_stores(table, "scratch", load<ScratchAddress>, store<ScratchAddress>);
+  add_loads_and_stores(table, "flat", by_aperture<load<GlobalAddress>, read_lds>,
+                       by_aperture<store<GlobalAddress>, write_lds>);
+  add_loads_and_stores(table, "buffer", by_descriptor<load<BufferAddress>, load<ScratchBufferAddress>>,
+                       by_descriptor<store<BufferAddress>, store<ScratchBufferAddress>>);
+  for (const auto& [gfx9, gfx11, formula] : atomic_operations()) {
+    for (const char* name : {gfx9, gfx11}) {
+      if (!name) continue;
+      table.add(string("global_atomic_") + name, atomic_opcode(atomic, formula));
+      table.add(string("flat_atomic_") + name, atomic_opcode(by_aperture<atomic, update_lds>, formula));
     }
   }
 }

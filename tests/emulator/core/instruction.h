@@ -25,6 +25,12 @@ enum ScalarRegister {
 };
 enum VectorRegister { kFirstAccumulator = 256, kVectorRegisters = 512 };
 
+// Flat addresses from here on mean LDS. No host address is this high.
+constexpr u64 kLdsAperture = u64(1) << 60;
+
+// In the last word of a buffer descriptor: each lane has its own part. This is how gfx90a reaches scratch.
+constexpr u32 kPerLaneBuffer = 1 << 23;
+
 struct Operand {
   enum Kind : u8 { kOff, kScalar, kVector, kInteger, kReal } kind = kOff;
   u16 index = 0;

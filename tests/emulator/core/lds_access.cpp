@@ -17,7 +17,9 @@ Offsets offsets_of(const Instruction& instruction) {
   return {1, {u32(instruction.offset)}};
 }
 
-void read(Wave& wave, const Instruction& instruction) {
+}  // namespace
+
+void read_lds(Wave& wave, const Instruction& instruction) {
   const Transfer transfer = instruction.opcode->transfer;
   const Offsets offsets = offsets_of(instruction);
   const int destination = instruction.operands[0].index;
@@ -32,7 +34,7 @@ void read(Wave& wave, const Instruction& instruction) {
   wave.scoreboard.issue_load(kLds, loaded_field(instruction));
 }
 
-void write(Wave& wave, const Instruction& instruction) {
+void write_lds(Wave& wave, const Instruction& instruction) {
   const Transfer transfer = instruction.opcode->transfer;
   const Offsets offsets = offsets_of(instruction);
   const u32* addresses = wave.vector[instruction.operands[0].index];
@@ -46,7 +48,7 @@ void write(Wave& wave, const Instruction& instruction) {
   });
 }
 
-void atomic(Wave& wave, const Instruction& instruction) {
+void update_lds(Wave& wave, const Instruction& instruction) {
   const u32 bytes = instruction.opcode->transfer.bytes;
   const Ticket ticket = wave.scoreboard.issue_load(kLds, instruction.returns ? instruction.operands[0] : Operand{});
   const u32 id = wave.lds->races.begin_write(wave.index, ticket, instruction.address, true);
@@ -56,6 +58,8 @@ void atomic(Wave& wave, const Instruction& instruction) {
     if (wave.lds->detect_races) wave.lds->races.write(id, address, bytes, true);
   });
 }
+
+namespace {
 
 struct Width {
   const char* name;
@@ -101,11 +105,11 @@ void add_direction(OpcodeTable& table, const string& gfx9, const string& gfx11, 
 }  // namespace
 
 void add_lds_opcodes(OpcodeTable& table) {
-  add_direction(table, "ds_read", "ds_load", {read, Opcode::kLoads}, kNarrowReads);
-  add_direction(table, "ds_write", "ds_store", {write}, kNarrowWrites);
+  add_direction(table, "ds_read", "ds_load", {read_lds, Opcode::kLoads}, kNarrowReads);
+  add_direction(table, "ds_write", "ds_store", {write_lds}, kNarrowWrites);
   for (const AtomicOperation& operation : atomic_operations()) {
     string name = string("ds_") + operation.gfx11;
-    table.add(name, atomic_opcode(atomic, operation.formula));
-    table.add(name.insert(name.rfind('_'), "_rtn"), atomic_opcode(atomic, operation.formula));
+    table.add(name, atomic_opcode(update_lds, operation.formula));
+    table.add(name.insert(name.rfind('_'), "_rtn"), atomic_opcode(update_lds, operation.formula));
   }
 }

@@ -124,8 +124,6 @@ Error validate(const Launch& launch) {
   if (u64(kernel.descriptor.lds_bytes) + launch.dynamic_lds_bytes > target.lds_bytes) {
     return refuse(kInvalidValue, "the launch needs more LDS than the device has");
   }
-  if (kernel.descriptor.scratch_bytes)
-    return refuse(kLaunchFailure, kernel.name + " uses scratch, which is not modelled");
   for (const KernelArgument& argument : kernel.arguments) {
     if (!argument.kind.starts_with("hidden_") && argument.offset + argument.size > launch.arguments.size()) {
       return refuse(kInvalidValue, "the argument buffer is shorter than the kernel's arguments");

@@ -8,6 +8,11 @@
 
 constexpr int kMaxTransferBytes = 16;
 
+// Flat instructions use these too.
+void read_lds(Wave&, const Instruction&);
+void write_lds(Wave&, const Instruction&);
+void update_lds(Wave&, const Instruction&);
+
 struct NamedTransfer {
   const char* gfx9;
   const char* gfx11;
@@ -63,14 +68,18 @@ inline std::vector<AtomicOperation> atomic_operations() {
       {"smax", "max_i32", scalar_formula([](i32 old, i32 x) { return most(old, x); })},
       {"umin", "min_u32", scalar_formula([](u32 old, u32 x) { return least(old, x); })},
       {"umax", "max_u32", scalar_formula([](u32 old, u32 x) { return most(old, x); })},
+      {"umax_x2", "max_u64", scalar_formula([](u64 old, u64 x) { return most(old, x); })},
       {"and", "and_b32", scalar_formula([](u32 old, u32 x) { return old & x; })},
       {"or", "or_b32", scalar_formula([](u32 old, u32 x) { return old | x; })},
       {"xor", "xor_b32", scalar_formula([](u32 old, u32 x) { return old ^ x; })},
       {"inc", "inc_u32", scalar_formula([](u32 old, u32 limit) { return old >= limit ? 0 : old + 1; })},
       {"dec", "dec_u32", scalar_formula([](u32 old, u32 limit) { return old - 1 >= limit ? limit : old - 1; })},
       {"swap", "swap_b32", scalar_formula([](u32, u32 x) { return x; })},
+      {"swap_x2", "swap_b64", scalar_formula([](u64, u64 x) { return x; })},
       {"cmpswap", "cmpswap_b32", scalar_formula([](u32 old, u64 x) { return old == x >> 32 ? u32(x) : old; })},
       {nullptr, "add_f32", scalar_formula([](float old, float x) { return old + x; })},
+      {nullptr, "min_f32", scalar_formula([](float old, float x) { return min_number(old, x); })},
+      {nullptr, "min_num_f32", scalar_formula([](float old, float x) { return min_number(old, x); })},
       {nullptr, "max_f32", scalar_formula([](float old, float x) { return max_number(old, x); })},
       {nullptr, "max_num_f32", scalar_formula([](float old, float x) { return max_number(old, x); })},
       {nullptr, "pk_add_bf16", scalar_formula(add_bf16_pairs)},

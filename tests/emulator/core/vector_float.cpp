@@ -73,6 +73,7 @@ void add_arithmetic(VectorTable add, const std::string& type) {
   packed("maximum3", [](T a, T b, T c) -> T { return maximum(maximum(a, b), c); });
   plain("minimummaximum", [](T a, T b, T c) -> T { return maximum(minimum(a, b), c); });
   plain("maximumminimum", [](T a, T b, T c) -> T { return minimum(maximum(a, b), c); });
+  plain("div_fixup", [](T q, T d, T n) -> T { return fix_up_division(q, d, n); });
   plain("rndne", [](T a) -> T { return __builtin_rintf(a); });
   plain("floor", [](T a) -> T { return __builtin_floorf(a); });
   plain("ceil", [](T a) -> T { return __builtin_ceilf(a); });
@@ -98,7 +99,6 @@ void add_fp32_only(VectorTable add) {
   add("v_frexp_exp_i32_f32", [](float a) { return a == 0 || !__builtin_isfinite(a) ? 0 : __builtin_ilogbf(a) + 1; });
   add("v_div_scale_f32", [](float x, float d, float n) { return scale_for_division(x, d, n); });
   add("v_div_fmas_f32", [](float a, float b, float c, bool scaled) { return finish_division(a, b, c, scaled); });
-  add("v_div_fixup_f32", [](float q, float d, float n) { return fix_up_division(q, d, n); });
 
   constexpr u32 kMixed = Opcode::kMixed | Opcode::kOwnOpSel;
   const auto to_half = [](float a, float b, float c) -> f16 { return __builtin_fmaf(a, b, c); };

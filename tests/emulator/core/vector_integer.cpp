@@ -98,6 +98,7 @@ void add_sums(VectorTable add) {
   add("v_subrev_u32, v_subrev_nc_u32", [](u32 a, u32 b) { return b - a; });
   add("v_add_u32 clamp, v_add_nc_u32 clamp", [](u32 a, u32 b) { return saturate<u32>(i64(a) + b); });
   add("v_sub_u32 clamp, v_sub_nc_u32 clamp", [](u32 a, u32 b) { return saturate<u32>(i64(a) - b); });
+  add("v_subrev_u32 clamp, v_subrev_nc_u32 clamp", [](u32 a, u32 b) { return saturate<u32>(i64(b) - a); });
   add("v_add_i32 clamp, v_add_nc_i32 clamp", [](i32 a, i32 b) { return saturate<i32>(i64(a) + b); });
   add("v_sub_i32 clamp, v_sub_nc_i32 clamp", [](i32 a, i32 b) { return saturate<i32>(i64(a) - b); });
   add("v_add3_u32", [](u32 a, u32 b, u32 c) { return a + b + c; });

@@ -19,6 +19,8 @@ struct Wave {
   const CodeObject* code;
   GlobalMemory* memory;
   Lds* lds;
+  u64 scratch;  // the lanes' private memories, one after another
+  u32 scratch_bytes_per_lane;
 
   u64 pair(int first) const { return scalar[first] | u64(scalar[first + 1]) << 32; }
   u64 exec() const { return pair(kExec) & low_bits(lanes); }
