@@ -1,0 +1,61 @@
+"""The disk cache of compiled code. It takes no locks: an entry appears by rename, and carries its own checksum."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+_log = logging.getLogger(__name__)
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("BIMETAL_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "bimetal"
+
+
+def cache_key(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _entries() -> Path:
+    """Entries are run as they are, so a folder that someone else could write to is not used."""
+    cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = cache_folder() / "v1"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.stat()
+    if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+        raise PermissionError(f"{folder} belongs to, or can be written by, another user")
+    return folder
+
+
+def _checksum(key: str, image: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + image).digest()
+
+
+def read(key: str) -> bytes | None:
+    try:
+        entry = (_entries() / key).read_bytes()
+    except OSError:
+        return None
+    image = entry[_CHECKSUM_BYTES:]
+    return image if entry[:_CHECKSUM_BYTES] == _checksum(key, image) else None
+
+
+def write(key: str, image: bytes) -> None:
+    """A failure costs only another compile, so it is logged and not raised."""
+    draft = None
+    try:
+        folder = _entries()
+        with tempfile.NamedTemporaryFile(dir=folder, prefix="draft-", delete=False) as file:
+            draft = Path(file.name)
+            file.write(_checksum(key, image) + image)
+        draft.replace(folder / key)
+    except OSError as error:
+        _log.warning("A kernel was not cached (%s). Set BIMETAL_CACHE_DIR to a folder that you can write to.", error)
+        if draft:
+            with contextlib.suppress(OSError):
+                draft.unlink()

@@ -1,0 +1,174 @@
+"""NVIDIA GPUs, through cuda-bindings and in the context that torch uses."""
+
+import contextlib
+import ctypes
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from bimetal.backends.errors import BackendError
+from bimetal.backends.gpu import Geometry, Gpu, Handle, Launch
+from bimetal.backends.kernel_args import KernelArgs
+from bimetal.backends.targets import find_target
+
+try:
+    from cuda.bindings import driver
+except ImportError as error:
+    raise BackendError(
+        f"NVIDIA GPUs need the cuda-bindings package: pip install 'cuda-bindings=={str(torch.version.cuda)[:2]}.*'"
+    ) from error
+
+_Status = driver.CUresult
+_TENSOR_MAP_BYTES = 128
+
+
+def _failure(call: str, status: Any) -> BackendError:
+    _, text = driver.cuGetErrorString(status)
+    return BackendError(f"{call} failed: {status.name} ({(text or b'').decode()})")
+
+
+def _call(name: str, *arguments: object, absent: Any = None) -> Any:
+    """Returns the call's results, or None if its status is `absent`."""
+    status, *results = getattr(driver, name)(*arguments)
+    if status == absent:
+        return None
+    if status:
+        raise _failure(name, status)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+class NvidiaGpu(Gpu):
+    def __init__(self, device: torch.device) -> None:
+        properties = torch.cuda.get_device_properties(device)
+        target = dataclasses.replace(
+            find_target(f"sm_{properties.major}{properties.minor}"),
+            shared_bytes=properties.shared_memory_per_block_optin,
+            processors=properties.multi_processor_count,
+        )
+        super().__init__(device, properties.name, target)
+        self._can_overlap = properties.major >= 9
+        _call("cuInit", 0)
+        self._context = _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device.index))
+        version = _call("cuDriverGetVersion")
+        self.vendor_library = f"cuda-bindings, driver for CUDA {version // 1000}.{version % 1000 // 10}"
+
+    @contextlib.contextmanager
+    def _as_current(self) -> Iterator[None]:
+        _call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            _call("cuCtxPopCurrent")
+
+    def load_module(self, image: bytes) -> Handle:
+        with self._as_current():
+            return _call("cuModuleLoadData", image + b"\0")  # PTX is a C string
+
+    def unload_module(self, module: Handle) -> None:
+        with self._as_current():
+            _call("cuModuleUnload", module)
+
+    def find_function(self, module: Handle, name: str) -> Handle | None:
+        with self._as_current():
+            return _call("cuModuleGetFunction", module, name.encode(), absent=_Status.CUDA_ERROR_NOT_FOUND)
+
+    def find_global(self, module: Handle, name: str) -> tuple[int, int] | None:
+        with self._as_current():
+            found = _call("cuModuleGetGlobal", module, name.encode(), absent=_Status.CUDA_ERROR_NOT_FOUND)
+        return None if found is None else (int(found[0]), found[1])
+
+    def parameter(self, function: Handle, index: int) -> tuple[int, int] | None:
+        with self._as_current():
+            found = _call("cuFuncGetParamInfo", function, index, absent=_Status.CUDA_ERROR_INVALID_VALUE)
+        return None if found is None else (found[0], found[1])
+
+    def copy(self, to: int, source: int, size: int) -> None:
+        with self._as_current():
+            _call("cuMemcpyAsync", to, source, size, self.current_stream())
+            _call("cuStreamSynchronize", self.current_stream())
+
+    def _launch_config(self, geometry: Geometry) -> Any:
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
+        config.sharedMemBytes = geometry.shared_bytes
+        attributes = []
+        if geometry.cluster > 1:
+            cluster = driver.CUlaunchAttribute()
+            cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            size = cluster.value.clusterDim
+            size.x, size.y, size.z = geometry.cluster, 1, 1
+            attributes.append(cluster)
+        if geometry.overlaps and self._can_overlap:
+            overlap = driver.CUlaunchAttribute()
+            overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            attributes.append(overlap)
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
+
+    def _allow_shared_memory(self, function: Handle, size: int) -> None:
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with self._as_current():
+            if size > _call("cuFuncGetAttribute", limit, function):
+                _call("cuFuncSetAttribute", function, limit, size)
+
+    def resident_clusters(self, function: Handle, geometry: Geometry) -> int:
+        """How many clusters can run at once. A cluster cannot span two groups of SMs, so some SMs may be left over."""
+        self._allow_shared_memory(function, geometry.shared_bytes)
+        config = self._launch_config(dataclasses.replace(geometry, overlaps=False))
+        with self._as_current():
+            return int(_call("cuOccupancyMaxActiveClusters", function, config))
+
+    def prepare_launch(self, function: Handle, args: KernelArgs, geometry: Geometry) -> Launch:
+        if geometry.shared_bytes:
+            self._allow_shared_memory(function, geometry.shared_bytes)
+        config = self._launch_config(geometry)
+        size = ctypes.c_size_t(ctypes.sizeof(args))
+        # CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE and CU_LAUNCH_PARAM_END
+        extra = (ctypes.c_void_p * 5)(1, ctypes.addressof(args), 2, ctypes.addressof(size), 0)
+        extra_address = ctypes.addressof(extra) if size.value else 0
+        launch_kernel, current_device, index = driver.cuLaunchKernelEx, torch._C._cuda_getDevice, self.device.index
+        config_stream = 0
+
+        def launch(stream: int, _keep_alive: object = (args, size, extra)) -> None:
+            nonlocal config_stream
+            if stream != config_stream:
+                config.hStream = config_stream = stream
+            # Switching contexts costs more than the launch, so it is left to threads that have another or none.
+            status = _Status.CUDA_ERROR_INVALID_CONTEXT
+            if current_device() == index:
+                (status,) = launch_kernel(config, function, None, extra_address)
+                if not status:
+                    return
+            if status not in (_Status.CUDA_ERROR_INVALID_CONTEXT, _Status.CUDA_ERROR_INVALID_HANDLE):
+                raise _failure("cuLaunchKernelEx", status)
+            with self._as_current():
+                _call("cuLaunchKernelEx", config, function, None, extra_address)
+
+        return launch
+
+    def tensor_map_encoder(
+        self, element_bytes: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int], swizzle: int
+    ) -> Callable[[int], bytes]:
+        """A function from a tensor's address to its description for the copy engine. Dimensions run innermost first."""
+        arguments = (
+            [driver.cuuint64_t(size) for size in sizes],
+            [driver.cuuint64_t(stride) for stride in byte_strides],
+            [driver.cuuint32_t(size) for size in box],
+            [driver.cuuint32_t(1)] * len(sizes),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle > 16 else 'NONE'}"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        element = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}")
+
+        def encode(address: int) -> bytes:
+            with self._as_current():
+                tensor_map = _call("cuTensorMapEncodeTiled", element, len(sizes), address, *arguments)
+            return ctypes.string_at(tensor_map.getPtr(), _TENSOR_MAP_BYTES)
+
+        return encode

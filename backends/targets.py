@@ -1,0 +1,55 @@
+"""What is known of each architecture without a device to ask."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from bimetal.backends.errors import BackendError
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # as compilers spell it
+    vendor: Literal["nvidia", "amd"]
+    warp_size: int
+    shared_bytes: int  # the most that one block can have
+    processors: int  # SMs or compute units: the device's own, or else the best-known chip's
+    fp8_types: tuple[torch.dtype, ...]  # what its matrix units can be given
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.name == "sm_90a"
+
+
+_FN, _FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+
+AMD_TARGETS = {
+    target.name: target
+    for target in (
+        Target("gfx90a", "amd", 64, 64 * KIB, 104, ()),
+        Target("gfx942", "amd", 64, 64 * KIB, 304, (_FN, _FNUZ)),
+        Target("gfx950", "amd", 64, 160 * KIB, 256, (_FN,)),
+        # HIP counts RDNA's workgroup processors, which are pairs of compute units.
+        Target("gfx1100", "amd", 32, 64 * KIB, 48, ()),
+        Target("gfx1201", "amd", 32, 64 * KIB, 32, (_FN,)),
+    )
+}
+
+# Compute capability: KiB of shared memory per block, SMs. A chip that is not listed gets the least memory of any.
+_NVIDIA = {80: (163, 108), 86: (99, 84), 89: (99, 128), 90: (227, 132), 100: (227, 148), 120: (99, 170)}
+
+
+def find_target(name: str) -> Target:
+    """Takes `sm_90a`, `sm90`, `gfx942` or a device's own `gfx942:sramecc+:xnack-`."""
+    if amd := AMD_TARGETS.get(name.split(":")[0]):
+        return amd
+    nvidia = re.fullmatch(r"sm_?(\d{2,3})a?", name)
+    if nvidia and (capability := int(nvidia[1])) >= 80:
+        shared_kib, processors = _NVIDIA.get(capability, (99, 128))
+        spelling = "sm_90a" if capability == 90 else f"sm_{capability}"
+        return Target(spelling, "nvidia", 32, shared_kib * KIB, processors, (_FN,) if capability >= 89 else ())
+    raise BackendError(f"architecture {name!r} is not supported: use sm_80 or later, or {', '.join(AMD_TARGETS)}")

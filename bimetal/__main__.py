@@ -1,0 +1,5 @@
+import sys
+
+from bimetal.cli import main
+
+sys.exit(main())

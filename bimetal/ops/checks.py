@@ -1,0 +1,74 @@
+"""Argument checks. Each error names the argument, what was given and what is needed."""
+
+from collections.abc import Collection, Iterable, Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from bimetal.backends.gpu import Gpu
+from bimetal.backends.kernel_args import dtype_name
+
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+BYTE_TYPES = (torch.int8, *FP8_TYPES)
+MAX_EXTENT = 2**31 - 2**16  # kernels count rows and columns in 32 bits, and may step a little past the end
+
+
+def one_of(options: Iterable[object]) -> str:
+    names = [dtype_name(option) if isinstance(option, torch.dtype) else str(option) for option in options]
+    *others, last = dict.fromkeys(names)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def check_dtype(name: str, dtype: object, allowed: Collection[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{name} is {one_of([dtype])}; it must be {one_of(allowed)}")
+
+
+def check_tensor(
+    name: str, value: object, dtypes: Collection[torch.dtype], beside: tuple[str, Tensor] | None = None
+) -> Tensor:
+    """`beside` names the tensor whose device it must share."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is {type(value).__name__}; it must be a tensor")
+    check_dtype(f"{name}'s dtype", value.dtype, dtypes)
+    if beside and value.device != beside[1].device:
+        raise ValueError(f"{name} is on {value.device}; it must be on {beside[1].device}, as {beside[0]} is")
+    if any(type(size) is int and size > MAX_EXTENT for size in value.shape):
+        raise shape_error(name, value, f"at most {MAX_EXTENT} in each dimension")
+    return value
+
+
+def check_number(name: str, value: object, needed: str = "a number") -> None:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(f"{name} is {type(value).__name__}; it must be {needed}")
+
+
+def shape_error(name: str, tensor: Tensor, needed: str) -> ValueError:
+    return ValueError(f"{name} has shape {list(tensor.shape)}; it must be {needed}")
+
+
+def check_fp8_kind(name: str, dtype: torch.dtype, gpu: Gpu | None) -> None:
+    if gpu and dtype == torch.float8_e4m3fnuz and dtype not in gpu.target.fp8_types:
+        raise TypeError(
+            f"{name} is float8_e4m3fnuz, which only gfx942 and the CPU take; on {gpu.target.name} use float8_e4m3fn"
+        )
+
+
+def merged_strides(tensor: Tensor, sizes: Sequence[int]) -> tuple[int, ...] | None:
+    """The strides of `tensor.view(sizes)`, or None if there is no such view. A size of 1 gets stride 0.
+
+    `sizes` may merge adjacent dimensions, and add or drop those of size 1.
+    """
+    dimensions = [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size != 1]
+    strides = []
+    for wanted in reversed(sizes):
+        size, stride = dimensions.pop() if wanted != 1 else (1, 0)
+        while size != wanted:
+            outer_size, outer_stride = dimensions.pop()
+            if outer_stride != size * stride:
+                return None
+            size *= outer_size
+        strides.append(stride)
+    return tuple(reversed(strides))

@@ -1,0 +1,172 @@
+"""A gemm problem on a GPU: its kernel and packed arguments, ready for each call's pointers."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor
+
+from bimetal.backends.gpu import Geometry, Gpu
+from bimetal.backends.kernel_args import KernelArgs, dtype_code, enum_value
+from bimetal.backends.kernels import load_kernel
+from bimetal.ops.gemm_problem import COEFFICIENTS, Operands, Problem
+from bimetal.ops.plans import BoundedCache
+from bimetal.tiles.build import GROUP, Build
+from bimetal.tiles.cost import ceil_div, count_tiles
+from bimetal.tiles.selection import MAX_WORKSPACE_BYTES, select_tile
+
+if TYPE_CHECKING:
+    from bimetal.backends.nvidia import NvidiaGpu
+
+Strides = tuple[int, ...]  # of the three dimensions in Problem.sizes
+
+_MAX_SPLIT_TILES = MAX_WORKSPACE_BYTES // (2 * 16 * 16 * 4)
+_PREFETCH_BYTES = 16 << 20
+
+_arrival_counters: BoundedCache[Tensor] = BoundedCache(256)
+_tensor_maps: BoundedCache[bytes] = BoundedCache(16384)
+
+
+@functools.cache
+def _resident_clusters(build: Build, gpu: "NvidiaGpu", size: int) -> int:
+    geometry = Geometry((size, 1, 1), (build.threads, 1, 1), build.shared_bytes, size)
+    return gpu.resident_clusters(load_kernel(build.kernel, gpu).handle, geometry)
+
+
+def _counters_for(gpu: Gpu, stream: int, tiles: int) -> Tensor:
+    """Zeros, which the kernel leaves as zeros. Launches on one stream never overlap in using them."""
+    if gpu.is_capturing():
+        # Graphs captured on one stream may be replayed on several at once, so each gets its own.
+        return torch.zeros(tiles, dtype=torch.int32, device=gpu.device)
+    if (counters := _arrival_counters.get((gpu, stream))) is None:
+        counters = torch.zeros(_MAX_SPLIT_TILES, dtype=torch.int32, device=gpu.device)
+        _arrival_counters.add((gpu, stream), counters)
+    return counters
+
+
+class TensorMapField:
+    """Keeps one of the arguments' tensor maps pointing at the right tensor. Encoding one costs more than a launch."""
+
+    def __init__(self, gpu: "NvidiaGpu", field: KernelArgs, *description: object) -> None:
+        self._bytes = memoryview(field).cast("B")
+        self._description = repr(description)  # a str remembers its hash
+        self._encode: Callable[[int], bytes] = gpu.tensor_map_encoder(*description)  # type: ignore[arg-type]
+
+    def point_at(self, address: int) -> None:
+        key = (self._description, address)
+        self._bytes[:] = _tensor_maps.get(key) or _tensor_maps.add(key, self._encode(address))
+
+
+class GemmLaunch:
+    def __init__(self, problem: Problem, gpu: Gpu, operands: Operands, strides: dict[str, Strides]) -> None:
+        """`strides` has an entry for each of `problem.sizes`. The rows of `a` and `b` must be aligned to 16 bytes."""
+        self.choice = select_tile(problem.shape, problem.variant, gpu.target, problem.config)
+        build, shape = self.choice.build, problem.shape
+        tile = build.tile
+        self._gpu, self._lock = gpu, threading.Lock()
+        self._out_shape, self._out_dtype, self._device = problem.out_shape, problem.out_dtype, gpu.device
+        self._tiles = count_tiles(build, shape)
+        if self._tiles * tile.split_k * build.threads >= 2**32:
+            raise ValueError(f"the output has shape {list(problem.out_shape)}, too large for one launch; split it")
+        uses_workspace = tile.split_k > 1 and not build.is_wgmma
+        self._workspace_bytes = 4 * self._tiles * tile.split_k * tile.m * tile.n if uses_workspace else 0
+
+        args = self._args = build.kernel.new_args()
+        self._a, self._b, self._out = args.a, args.b, args.out
+        for name in ("a", "b", "out"):
+            matrix = getattr(args, name)
+            matrix.batch_stride, matrix.stride, _ = strides[name]
+        args.m, args.n, args.k = shape[:3]
+        args.split_k, args.band_rows = tile.split_k, tile.band
+        args.work_count = self._tiles // tile.multicast * tile.split_k
+        args.activation = enum_value("Activation", problem.activation or "none")
+        args.out_dtype = dtype_code(problem.out_dtype)
+        args.has_bias, args.has_out_scale = operands.bias is not None, operands.out_scale is not None
+        out_bytes = [stride * problem.out_dtype.itemsize for stride in strides["out"][:2]]
+        out_address = 0 if operands.out is None else operands.out.data_ptr()
+        args.out_is_aligned = all(offset % 16 == 0 for offset in (*out_bytes, out_address))
+        args.lab = int(os.environ.get("LAB", "0"))
+
+        self._tensors: list[tuple[int, KernelArgs]] = []
+        self._numbers: list[tuple[int, KernelArgs]] = []
+        for name in COEFFICIENTS:
+            index, field = Operands._fields.index(name), getattr(args, name)
+            if isinstance(value := operands[index], Tensor):
+                field.batch_stride, field.stride, field.group_stride = strides[name]
+                field.dtype = dtype_code(value.dtype)
+                self._tensors.append((index, field))
+            elif value is not None:
+                self._numbers.append((index, field))
+
+        self._a_map: TensorMapField | None = None
+        self._b_map: TensorMapField | None = None
+        self._out_map: TensorMapField | None = None
+        cluster, blocks = 1, self._tiles * tile.split_k
+        if build.is_wgmma:
+            self._describe_to_copy_engine(problem, cast("NvidiaGpu", gpu))
+            cluster = tile.multicast * tile.split_k
+            if tile.split_k == 1:
+                blocks = min(blocks, gpu.target.processors // cluster * cluster)
+        geometry = Geometry((blocks, 1, 1), (build.threads, 1, 1), build.shared_bytes, cluster, overlaps=True)
+        self._launch = load_kernel(build.kernel, gpu).prepare(args, geometry)
+
+    def _describe_to_copy_engine(self, problem: Problem, gpu: "NvidiaGpu") -> None:
+        args, build, (m, n, k, batch) = self._args, self.choice.build, problem.shape
+        tile = build.tile
+
+        def describe(name: str, item: int, cols: int, rows: int, box: tuple[int, int]) -> TensorMapField:
+            matrix = getattr(args, name)
+            stride = matrix.stride * item or ceil_div(cols * item, 16) * 16  # a single row has none of its own
+            sizes = (cols, rows, batch if matrix.batch_stride else 1)
+            byte_strides = (stride, matrix.batch_stride * item or stride)
+            return TensorMapField(
+                gpu, getattr(args, f"{name}_map"), item, sizes, byte_strides, (*box, 1), box[0] * item
+            )
+
+        # The copy engine is slow at filling in rows that do not exist, so a box holds no more than there are.
+        token_rows = min(tile.m, m) if tile.cluster_n == 1 else tile.m
+        self._a_map = describe("a", 1, k, m, (GROUP, token_rows // tile.cluster_n))
+        if shuffle := problem.variant.shuffle_rows:
+            # In words of 4 bytes: one chunk of a group of rows, then the groups, then the chunks along K.
+            sizes = (4 * shuffle, n // shuffle, ceil_div(k, 16))
+            box = (4 * shuffle, tile.n // shuffle, GROUP // 16 // tile.cluster_m)
+            self._b_map = TensorMapField(gpu, args.b_map, 4, sizes, (shuffle * args.b.stride, 16 * shuffle), box, 0)
+        else:
+            self._b_map = describe("b", 1, k, n, (GROUP, tile.n // tile.cluster_m))
+        item = problem.out_dtype.itemsize
+        args.has_out_map = tile.store_buffers > 0 and item <= 2 and args.out_is_aligned and n * item % 16 == 0
+        if args.has_out_map:
+            self._out_map = describe("out", item, n, m, (build.patch_cols, 16))
+        args.step_bytes = (token_rows + tile.n) * tile.k
+        first_wave_rows = min(batch * n * tile.split_k, gpu.target.processors * tile.n)
+        args.prefetch_bytes = (int(os.environ.get("PF", "16")) << 20) // first_wave_rows // 256 * 256
+
+    def __call__(self, operands: Operands) -> Tensor:
+        out = operands[7]
+        if out is None:
+            out = torch.empty(self._out_shape, dtype=self._out_dtype, device=self._device)
+        stream, args = self._gpu.current_stream(), self._args
+        with self._lock:
+            self._a.data = a_address = operands[0].data_ptr()
+            self._b.data = b_address = operands[1].data_ptr()
+            self._out.data = out_address = out.data_ptr()
+            for index, field in self._tensors:
+                field.data = operands[index].data_ptr()  # type: ignore[union-attr]
+            for index, field in self._numbers:
+                field.value = operands[index]
+            args.alpha, args.beta = operands[8:]
+            if self._a_map and self._b_map:
+                self._a_map.point_at(a_address)
+                self._b_map.point_at(b_address)
+                if self._out_map:
+                    self._out_map.point_at(out_address)
+            elif self._workspace_bytes:
+                # torch's allocator knows streams and graphs, so it can hand this out again right after the launch.
+                partial_sums = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
+                counters = _counters_for(self._gpu, stream, self._tiles)
+                args.partial_sums, args.arrivals = partial_sums.data_ptr(), counters.data_ptr()
+            self._launch(stream)
+        return out

@@ -1,0 +1,211 @@
+"""Checks a gemm call, and says what it asks for."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bimetal.backends.gpu import Gpu
+from bimetal.backends.selector import find_gpu
+from bimetal.ops.checks import (
+    BYTE_TYPES,
+    FLOAT_TYPES,
+    FP8_TYPES,
+    MAX_EXTENT,
+    check_dtype,
+    check_fp8_kind,
+    check_number,
+    check_tensor,
+    one_of,
+    shape_error,
+)
+from bimetal.ops.overlap import check_distinct_elements
+from bimetal.tiles.build import GROUP
+from bimetal.tiles.config import Shape, Summation, TileConfig, Variant
+from bimetal.tiles.cost import ceil_div
+
+ACTIVATIONS = (None, "relu", "gelu", "silu")
+OUT_TYPES = (*FLOAT_TYPES, *BYTE_TYPES)
+# The longest sums that cannot overflow an int32: of 128 x 128, and with zero points of 255 x 128.
+MAX_INT8_K = (2**31 - 1) // (128 * 128)
+MAX_ZERO_POINT_K = (2**31 - 1) // (255 * 128)
+MAX_ROW_BYTES = 2**24 - 16  # offsets within a tile of 256 rows have 32 bits
+
+Sizes = tuple[int, int, int]  # batch, rows, and K or its groups; 1 where one element serves all
+SCALAR: Sizes = (1, 1, 1)
+
+
+class Operands(NamedTuple):
+    """What differs between the calls that share a plan. They are as the caller gave them, until checked."""
+
+    a: Tensor
+    b: Tensor
+    a_scale: Any
+    b_scale: Any
+    bias: Any
+    a_zero_point: Any
+    out_scale: Any
+    out: Tensor | None
+    alpha: float
+    beta: float
+
+
+COEFFICIENTS = Operands._fields[2:7]
+
+
+class Options(NamedTuple):
+    out_dtype: torch.dtype = torch.bfloat16
+    activation: str | None = None
+    fast_accum: bool = False
+    config: TileConfig | str | None = None
+    shuffle_rows: int = 0  # R of a weight in shuffle_weight's (R, 16) layout
+
+
+@dataclass(frozen=True)
+class Problem:
+    shape: Shape
+    variant: Variant
+    sizes: dict[str, Sizes]  # of each operand that is a tensor, and of `out`
+    out_shape: tuple[int, ...]
+    out_dtype: torch.dtype
+    activation: str | None
+    config: TileConfig | None
+    gpu: Gpu | None
+
+
+def output_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    if a.dim() == 0:
+        raise shape_error("a", a, "[..., M, K]")
+    if b.dim() not in (2, 3) or b.shape[-1] != a.shape[-1]:
+        raise shape_error("b", b, f"[N, K] or [batch, N, K], with K = {a.shape[-1]} as in a")
+    if b.dim() == 2:
+        return (*a.shape[:-1], b.shape[0])
+    batch = a.shape[0] if a.dim() == 3 and b.shape[0] == 1 else b.shape[0]
+    if a.dim() not in (2, 3) or (a.dim() == 3 and a.shape[0] not in (1, batch)):
+        raise shape_error("a", a, f"[M, K] or [{batch}, M, K], since b is a batch of {b.shape[0]}")
+    return (batch, a.shape[-2], b.shape[1])
+
+
+def _match(name: str, tensor: Tensor, forms: dict[tuple[int, ...], Sizes], scalar: bool = True) -> Sizes:
+    if scalar and tensor.numel() == 1:
+        return SCALAR
+    if tuple(tensor.shape) not in forms:
+        raise shape_error(name, tensor, one_of([*["one element"] * scalar, *map(list, forms)]))
+    return forms[tuple(tensor.shape)]
+
+
+def _coefficient_sizes(operands: Operands, shape: Shape) -> tuple[dict[str, Sizes], bool]:
+    """Also says whether the scales are block scales."""
+    a, b, a_scale, b_scale = operands[:4]
+    (m, n, k, batch), tokens = shape, tuple(a.shape[:-1])
+    a_batch = a.shape[0] if a.dim() == b.dim() == 3 else 1
+    per_token = dict.fromkeys([tokens, (*tokens, 1)], (a_batch, m, 1))
+    per_channel = dict.fromkeys([(n,), (n, 1), (1, n)], (1, n, 1))
+    per_column = dict.fromkeys([(n,), (1, n)], (1, n, 1))
+    groups, blocks = ceil_div(k, GROUP), ceil_div(n, GROUP)
+    per_group = {(*tokens, groups): (a_batch, m, groups)}
+    per_block: dict[tuple[int, ...], Sizes] = {(blocks, groups): (1, blocks, groups)}
+    if b.dim() == 3:
+        for count in (1, batch):
+            per_channel |= dict.fromkeys([(count, n), (count, n, 1), (count, 1, n)], (count, n, 1))
+            per_column |= dict.fromkeys([(count, n), (count, 1, n)], (count, n, 1))
+            per_block[count, blocks, groups] = (count, blocks, groups)
+
+    # With one group, a_scale's shape is also a per-token one, and b_scale decides.
+    b_scale_shape = tuple(b_scale.shape) if isinstance(b_scale, Tensor) else None
+    only_blocks = b_scale_shape in per_block and b_scale_shape not in per_channel and b_scale.numel() > 1
+    has_blocks = isinstance(a_scale, Tensor) and tuple(a_scale.shape) in per_group and (groups != 1 or only_blocks)
+    if has_blocks and b_scale_shape not in per_block:
+        given = "is a number" if b_scale_shape is None else f"has shape {list(b_scale_shape)}"
+        raise ValueError(f"b_scale {given}; with a_scale's 1x128 groups it must be {one_of(map(list, per_block))}")
+    if only_blocks and not has_blocks:
+        raise ValueError(f"b_scale has 128x128 blocks, so a_scale must be a tensor of shape {[*tokens, groups]}")
+
+    forms = {
+        "a_scale": per_group if has_blocks else per_token,
+        "b_scale": per_block if has_blocks else per_channel,
+        "bias": per_column,
+        "a_zero_point": per_token,
+        "out_scale": {},
+    }
+    tensors = {name: value for name in COEFFICIENTS if isinstance(value := getattr(operands, name), Tensor)}
+    return {name: _match(name, tensor, forms[name], name != "bias") for name, tensor in tensors.items()}, has_blocks
+
+
+def _check_coefficient_types(operands: Operands) -> None:
+    beside = ("a", operands.a)
+    for name in ("a_scale", "b_scale", "out_scale"):
+        if isinstance(scale := getattr(operands, name), Tensor):
+            check_tensor(name, scale, FLOAT_TYPES, beside)
+        elif scale is not None or name != "out_scale":
+            check_number(name, scale, "a tensor or a number")
+    if operands.bias is not None:
+        check_tensor("bias", operands.bias, FLOAT_TYPES, beside)
+    if operands.a_zero_point is not None:
+        if operands.a.dtype != torch.int8:
+            raise TypeError(f"a_zero_point is given, but a is {one_of([operands.a.dtype])}; zero points need int8")
+        if type(operands.a_zero_point) is not int:
+            check_tensor("a_zero_point", operands.a_zero_point, [torch.int32], beside)
+    check_number("alpha", operands.alpha)
+    check_number("beta", operands.beta)
+
+
+def _summation(operands: Operands, options: Options, has_blocks: bool) -> Summation:
+    k = operands.a.shape[-1]
+    if operands.a.dtype != torch.int8:
+        if k > MAX_ROW_BYTES:
+            raise ValueError(f"K is {k}; it must be at most {MAX_ROW_BYTES}")
+        return "block" if has_blocks else "plain" if options.fast_accum else "promoted"
+    if has_blocks:
+        raise ValueError("a_scale and b_scale are block scales, but a is int8; block scales need FP8")
+    limit = MAX_INT8_K if operands.a_zero_point is None else MAX_ZERO_POINT_K
+    if k > limit:
+        raise ValueError(f"K is {k}; it must be at most {limit}, or an int32 sum could overflow")
+    return "plain" if operands.a_zero_point is None else "zero_point"
+
+
+def describe(operands: Operands, options: Options) -> Problem:
+    a = check_tensor("a", operands.a, BYTE_TYPES)
+    b = check_tensor("b", operands.b, BYTE_TYPES, ("a", a))
+    if b.dtype != a.dtype:
+        raise TypeError(f"b's dtype is {one_of([b.dtype])}; it must be {one_of([a.dtype])}, as a's is")
+    if (layout := getattr(b, "shuffled_layout", None)) and layout != (options.shuffle_rows, 16):
+        needed = f"layout ({options.shuffle_rows}, 16)" if options.shuffle_rows else "a plain [N, K] weight"
+        raise ValueError(f"b was shuffled with layout {layout}; this call needs {needed}")
+    gpu = find_gpu(a.device)
+    check_fp8_kind("a", a.dtype, gpu)
+    if gpu and a.dtype in FP8_TYPES and not gpu.target.fp8_types:
+        raise TypeError(f"a is FP8, but {gpu.name} ({gpu.target.name}) has no FP8 matrix units; quantize to int8")
+    if options.activation not in ACTIVATIONS:
+        raise ValueError(f"activation is {options.activation!r}; it must be {one_of(map(repr, ACTIVATIONS))}")
+
+    out_shape, out = output_shape(a, b), operands.out
+    batch = out_shape[0] if b.dim() == 3 else 1
+    shape = Shape(math.prod(out_shape[b.dim() - 2 : -1]), out_shape[-1], a.shape[-1], batch)
+    if shape.m > MAX_EXTENT:
+        raise shape_error("a", a, f"at most {MAX_EXTENT} rows in all")
+    _check_coefficient_types(operands)
+    sizes, has_blocks = _coefficient_sizes(operands, shape)
+    sizes["a"] = (a.shape[0] if a.dim() == b.dim() == 3 else 1, shape.m, shape.k)
+    sizes["b"] = (b.shape[0] if b.dim() == 3 else 1, shape.n, shape.k)
+    sizes["out"] = (batch, shape.m, shape.n)
+
+    if out is None:
+        check_dtype("out_dtype", options.out_dtype, OUT_TYPES)
+        if operands.beta != 0:
+            raise ValueError(f"beta is {operands.beta}, which adds to out; pass out, or leave beta at 0")
+    else:
+        if tuple(check_tensor("out", out, OUT_TYPES, ("a", a)).shape) != out_shape:
+            raise shape_error("out", out, str(list(out_shape)))
+        check_distinct_elements("out", out)
+    out_dtype = options.out_dtype if out is None else out.dtype
+    check_fp8_kind("the output", out_dtype, gpu)
+
+    try:
+        config = None if options.config is None else TileConfig.parse(options.config)
+    except ValueError as error:
+        raise ValueError(f"config: {error}") from None
+    variant = Variant(a.dtype, _summation(operands, options, has_blocks), options.shuffle_rows)
+    return Problem(shape, variant, sizes, out_shape, out_dtype, options.activation, config, gpu)

@@ -1,0 +1,76 @@
+"""What the ops share: the plan cache, its keys, and the choice between a direct call and torch's dispatcher."""
+
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from bimetal.tiles.selection import forget_tables
+
+_Value = TypeVar("_Value")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_MAX_PLANS = 4096
+
+library = torch.library.Library("bimetal", "DEF")
+
+
+class BoundedCache(dict[Hashable, _Value], Generic[_Value]):
+    """Forgets its oldest entry when full. Reading is a plain `get`, which costs less than keeping an order of use."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._lock = limit, threading.Lock()
+
+    def add(self, key: Hashable, value: _Value) -> _Value:
+        with self._lock:
+            if len(self) >= self._limit:
+                del self[next(iter(self))]
+            self[key] = value
+        return value
+
+
+plans: BoundedCache[Any] = BoundedCache(_MAX_PLANS)
+
+
+def reload_configs() -> None:
+    """Reads the tile tables, BIMETAL_CONFIGS and BIMETAL_LOOP again, and forgets every plan made from them."""
+    forget_tables()
+    with plans._lock:
+        plans.clear()
+
+
+def _after_fork() -> None:
+    plans.clear()
+    plans._lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def signature(value: object) -> Hashable:
+    """All that a plan may depend on, apart from a tensor's alignment."""
+    if value is None:
+        return None
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    return type(value)
+
+
+def needs_dispatcher(tensor: object) -> bool:
+    """Whether something is tracing this call. Otherwise it skips the dispatcher, which costs as much as the launch."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or (isinstance(tensor, Tensor) and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta))
+    )
+
+
+def register_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Defines `torch.ops.bimetal.<name>`. Results carry no gradient."""
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(name, run, "CompositeExplicitAutograd")
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"bimetal::{name}", fake, lib=library)

@@ -1,0 +1,96 @@
+"""A quantizer on a GPU: how its segments are dealt to threads, and its packed arguments."""
+
+import threading
+
+import torch
+from torch import Tensor
+
+from bimetal.backends.gpu import Geometry, Gpu
+from bimetal.backends.kernel_args import dtype_code, dtype_name, enum_value, enumerator
+from bimetal.backends.kernels import Kernel, load_kernel
+from bimetal.tiles.cost import ceil_div
+
+WIDTHS = (8, 1)  # elements per access: the first where alignment allows
+_HELD_RUNS = 4  # as in hip/quantize.hip
+_MAX_THREADS, _SMALL_TEAMS_BLOCK = 1024, 256
+
+# A tensor's one scale takes two launches: the peaks of at most this many pieces, then each piece of this size.
+MAX_PEAKS, _PIECE = 512, 16384
+
+
+def quantize_kernel(dtype: torch.dtype, width: int) -> Kernel:
+    return Kernel("quantize", "QuantizeArgs", (("INPUT_TYPE", enumerator(dtype_name(dtype))), ("WIDTH", width)))
+
+
+def _log2_up(count: int) -> int:
+    return (count - 1).bit_length()
+
+
+def pieces(rows: int, cols: int, most: int | None = None) -> tuple[int, int]:
+    """The size of a segment, where all have the same scale. `most` limits their number."""
+    width = min(cols, _PIECE)
+    height = min(rows, 1 << _log2_up(_PIECE // width + 1) - 1)
+    while most and ceil_div(rows, height) * ceil_div(cols, width) > most:
+        height, width = (2 * height, width) if height < rows else (height, 2 * width)
+    return min(height, rows), min(width, cols)
+
+
+class QuantizeLaunch:
+    def __init__(
+        self,
+        gpu: Gpu,
+        x: Tensor,
+        size: tuple[int, int],
+        strides: tuple[int, ...],
+        segment: tuple[int, int],
+        source: str,
+        dtype: torch.dtype,
+    ) -> None:
+        """`size` and `strides` show `x` as a matrix. `source` names a ScaleSource."""
+        (rows, cols), (row_stride, col_stride) = size, strides
+        is_aligned = col_stride == 1 and (cols | row_stride) % 8 == 0 and x.data_ptr() % 16 == 0
+        kernel = quantize_kernel(x.dtype, width := WIDTHS[not is_aligned])
+        self._gpu, self._lock = gpu, threading.Lock()
+        args = self.args = kernel.new_args()
+        self._given = args.given_scale
+        args.rows, args.cols, args.row_stride, args.col_stride = rows, cols, row_stride, col_stride
+        args.segment_rows, args.segment_cols = segment
+        args.segments_across = ceil_div(cols, segment[1])
+        args.segment_count = count = ceil_div(rows, segment[0]) * ceil_div(cols, segment[1])
+        if count >= 2**31:
+            raise ValueError(f"x has shape {list(x.shape)}, which needs {count} scales; it may have at most 2^31 - 1")
+        args.source, args.q_dtype = enum_value("ScaleSource", source), dtype_code(dtype)
+
+        # A small input is spread thinly, for latency; a large one gives each thread several loads in flight.
+        runs_across = ceil_div(min(segment[1], cols), width)
+        is_small = rows * cols <= 512 * width * gpu.target.processors
+        threads = ceil_div(min(segment[0], rows) * runs_across, 1 if is_small else _HELD_RUNS)
+        args.team_shift = team_shift = _log2_up(min(threads, _MAX_THREADS))
+        args.team_width_shift = min(team_shift, _log2_up(runs_across))
+        block = 1 << team_shift if 1 << team_shift > gpu.target.warp_size else _SMALL_TEAMS_BLOCK
+        geometry = Geometry((ceil_div(count, block >> team_shift), 1, 1), (block, 1, 1), overlaps=True)
+        self._launch = load_kernel(kernel, gpu).prepare(args, geometry)
+
+    def __call__(
+        self,
+        x: Tensor,
+        q: Tensor,
+        scale: Tensor | None,
+        given: Tensor | float | None = None,
+        zero_point: Tensor | None = None,
+        peaks: Tensor | None = None,
+    ) -> None:
+        args = self.args
+        with self._lock:
+            args.x, args.q = x.data_ptr(), q.data_ptr()
+            if scale is not None:
+                args.scale = scale.data_ptr()
+            if isinstance(given, Tensor):
+                self._given.data = given.data_ptr()
+            elif given is not None:
+                self._given.value = given
+            if zero_point is not None:
+                args.zero_point = zero_point.data_ptr()
+            if peaks is not None:
+                args.peaks = peaks.data_ptr()
+            self._launch(self._gpu.current_stream())

@@ -1,0 +1,1 @@
+"""Tile configs: what one is, where they are stored, and which one a problem gets."""

@@ -1,0 +1,120 @@
+"""Which tile a problem gets: the first yaml row that covers it, or else the candidate that the cost model prefers."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from bimetal.backends.targets import Target
+from bimetal.tiles.build import Build
+from bimetal.tiles.config import LOOPS, Shape, TileConfig, Variant
+from bimetal.tiles.cost import Rates, ceil_div, count_tiles, estimate
+from bimetal.tiles.tables import Candidate, tables_for
+
+MAX_WORKSPACE_BYTES = 32 << 20
+
+# A weight's kernels are the winners at these token counts, and every other count picks among them. That bounds how
+# many kernels serving one weight compiles.
+_ANCHOR_TOKENS = (16, 32, 64, 128, 192, 256, 512, 768, 1024, 2048, 8192)
+
+_Entry = TypeVar("_Entry", bound=Candidate)
+
+
+@dataclass(frozen=True)
+class Choice:
+    build: Build
+    reason: str
+
+
+def default_loop(target: Target) -> str:
+    loop = os.environ.get("BIMETAL_LOOP") or "wgmma"
+    if loop not in LOOPS:
+        raise ValueError(f"BIMETAL_LOOP is {loop!r}; it must be one of {', '.join(LOOPS)}")
+    return loop if target.is_hopper else "mma"
+
+
+def _usable(entries: Sequence[_Entry], variant: Variant, target: Target) -> Iterator[tuple[_Entry, Build]]:
+    for entry in entries:
+        if variant.mode in entry.modes and not (build := Build(entry.tile, variant, target)).fault:
+            yield entry, build
+
+
+@functools.lru_cache(maxsize=256)
+def candidate_builds(variant: Variant, target: Target, loop: str) -> dict[Build, str]:
+    """What the cost model chooses from, and where each is listed."""
+    listed = [entry for table in tables_for(target.name) for entry in table.candidates if entry.tile.loop == loop]
+    return {build: entry.place for entry, build in _usable(listed, variant, target)}
+
+
+def listed_builds(variant: Variant, target: Target) -> list[Build]:
+    """One for each kernel that a table can select, on any loop."""
+    entries = [entry for table in tables_for(target.name) for entry in (*table.candidates, *table.rows)]
+    tiles = dict.fromkeys(build.tile.compiled for _, build in _usable(entries, variant, target))
+    return [Build(tile, variant, target) for tile in tiles]
+
+
+def most_slices(build: Build, shape: Shape) -> int:
+    """No slice of K may be empty, and the partial sums must fit the workspace."""
+    most = min(build.max_split_k, ceil_div(shape.k, build.tile.k))
+    if not build.is_wgmma:
+        most = min(most, MAX_WORKSPACE_BYTES // (4 * count_tiles(build, shape) * build.tile.m * build.tile.n))
+    return max(most, 1)
+
+
+def useful_splits(build: Build, shape: Shape) -> range:
+    """Splitting K helps only while processors are idle."""
+    room = 2 * build.target.processors // count_tiles(build, shape)
+    return range(1, max(1, min(most_slices(build, shape), room)) + 1)
+
+
+def with_split(build: Build, split_k: int) -> Build:
+    return dataclasses.replace(build, tile=dataclasses.replace(build.tile, split_k=split_k))
+
+
+def _fastest(builds: Sequence[Build], shape: Shape, rates: Rates) -> tuple[float, Build, int]:
+    options = ((estimate(build, shape, k, rates), build, k) for build in builds for k in useful_splits(build, shape))
+    return min(options, key=lambda option: option[0])
+
+
+def _rates(target: Target, loop: str) -> Rates:
+    """From the first table that has both rates and candidates for this loop, or rates alone."""
+    return next(
+        table.rates
+        for table in tables_for(target.name)
+        if table.rates and (not table.candidates or any(entry.tile.loop == loop for entry in table.candidates))
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _shortlist(n: int, k: int, batch: int, variant: Variant, target: Target, loop: str) -> tuple[Build, ...]:
+    builds, rates = list(candidate_builds(variant, target, loop)), _rates(target, loop)
+    return tuple(dict.fromkeys(_fastest(builds, Shape(m, n, k, batch), rates)[1] for m in _ANCHOR_TOKENS))
+
+
+def select_tile(shape: Shape, variant: Variant, target: Target, config: TileConfig | None = None) -> Choice:
+    def fitted(build: Build, reason: str) -> Choice:
+        return Choice(with_split(build, min(build.tile.split_k, most_slices(build, shape))), reason)
+
+    if config is not None:
+        if fault := (build := Build(config, variant, target)).fault:
+            raise ValueError(f"config is {config}, which cannot run {variant.mode} on {target.name}: {fault}")
+        return fitted(build, "the config argument")
+
+    loop = default_loop(target)
+    rows = [row for table in tables_for(target.name) for row in table.rows if row.covers(shape, target)]
+    for row, build in _usable(rows, variant, target):
+        if build.tile.loop == loop or not os.environ.get("BIMETAL_LOOP"):
+            return fitted(build, f"the row at {row.place}")
+
+    shortlist = _shortlist(shape.n, shape.k, shape.batch, variant, target, loop)
+    microseconds, build, split_k = _fastest(shortlist, shape, _rates(target, loop))
+    place = candidate_builds(variant, target, loop)[build]
+    reason = f"the cost model, which expects {microseconds:.1f} us on {target.processors} processors from {place}"
+    return Choice(with_split(build, split_k), reason)
+
+
+def forget_tables() -> None:
+    for cached in (tables_for, candidate_builds, _shortlist):
+        cached.cache_clear()

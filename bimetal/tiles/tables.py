@@ -1,0 +1,135 @@
+"""Tile tables: the yaml files in configs/, and those that BIMETAL_CONFIGS lays over them."""
+
+import fnmatch
+import functools
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bimetal.backends.errors import BackendError
+from bimetal.backends.sources import PACKAGE_ROOT
+from bimetal.backends.targets import Target, find_target
+from bimetal.backends.yaml_files import FileError, Section, check_keys, read_yaml, sections, whole_number
+from bimetal.tiles.build import Build
+from bimetal.tiles.config import MODES, Shape, TileConfig, Variant
+from bimetal.tiles.cost import Rates
+
+VERSION = 1
+SHIPPED = PACKAGE_ROOT / "configs"
+_UNBOUNDED = 2**63
+_CONDITIONS = ("m", "n", "k", "batch", "processors")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A tile that the cost model may choose."""
+
+    tile: TileConfig
+    modes: tuple[str, ...]
+    place: str
+
+
+@dataclass(frozen=True)
+class Row(Candidate):
+    """A tile that some shapes get whatever the cost model says."""
+
+    ranges: tuple[range, ...]  # one for each of _CONDITIONS
+
+    def covers(self, shape: Shape, target: Target) -> bool:
+        return all(value in allowed for value, allowed in zip((*shape, target.processors), self.ranges, strict=True))
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    architectures: tuple[str, ...]  # names, or patterns with a *
+    rates: Rates | None
+    candidates: tuple[Candidate, ...]
+    rows: tuple[Row, ...]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _modes(section: Section) -> tuple[str, ...]:
+    modes = tuple(_as_list(section.get("dtype", list(MODES))))
+    if not modes or any(mode not in MODES for mode in modes):
+        raise ValueError(f"dtype is {section['dtype']!r}; it must be one, or a list, of {', '.join(MODES)}")
+    return modes
+
+
+def _range(section: Section, key: str) -> range:
+    bounds = [whole_number(bound) for bound in _as_list(section.get(key, [0, None]))]
+    if len(bounds) in (1, 2):
+        least, most = bounds[0], _UNBOUNDED if bounds[-1] is None else bounds[-1]
+        if type(least) is int and type(most) is int and 0 <= least <= most:
+            return range(least, most + 1)
+    raise ValueError(f"{key} is {section[key]!r}; it must be a number, [least, most] or [least, null]")
+
+
+def _architecture(name: Any) -> str:
+    if isinstance(name, str) and re.fullmatch(r"(sm_|gfx)\w*\*", name):
+        return name
+    try:
+        return find_target(str(name)).name
+    except BackendError as error:
+        raise ValueError(str(error)) from None
+
+
+def _candidate(section: Section, architectures: tuple[str, ...]) -> Candidate:
+    """A tile must fit every chip that its file names outright. Under a pattern it is skipped where it does not."""
+    modes = _modes(section)
+    with (section["tile"] if isinstance(section["tile"], Section) else section).blamed():
+        tile = TileConfig.parse(section["tile"])
+        for target in (find_target(name) for name in architectures if "*" not in name):
+            faults = {mode: Build(tile, Variant.of_mode(mode), target).fault for mode in modes}
+            if (any if "dtype" in section else all)(faults.values()):
+                mode = next(mode for mode in modes if faults[mode])
+                raise ValueError(f"this tile cannot run {mode} on {target.name}: {faults[mode]}")
+    return Candidate(tile, modes, section.place)
+
+
+def read_table(path: Path) -> Table:
+    document = read_yaml(path, VERSION)
+    with document.blamed():
+        check_keys(document, ("version", "arch", "rates", "candidates", "rows"), ("arch",))
+        architectures = tuple(map(_architecture, _as_list(document["arch"])))
+        rates = Rates.parse(document["rates"]) if "rates" in document else None
+    candidates = []
+    for section in sections(document, "candidates"):
+        with section.blamed():
+            check_keys(section, ("dtype", "tile"), ("tile",))
+            candidates.append(_candidate(section, architectures))
+    rows: dict[object, Row] = {}
+    for section in sections(document, "rows"):
+        with section.blamed():
+            check_keys(section, ("dtype", *_CONDITIONS, "tile"), ("tile",))
+            candidate = _candidate(section, architectures)
+            row = Row(
+                candidate.tile, candidate.modes, section.place, tuple(_range(section, key) for key in _CONDITIONS)
+            )
+            if (first := rows.setdefault((frozenset(row.modes), row.ranges), row)).tile != row.tile:
+                raise ValueError(f"this row has the conditions of the one at {first.place}, but another tile")
+    return Table(path, architectures, rates, tuple(candidates), tuple(rows.values()))
+
+
+def _overlay_paths() -> list[Path]:
+    paths = []
+    for entry in filter(None, os.environ.get("BIMETAL_CONFIGS", "").split(os.pathsep)):
+        path = Path(entry).expanduser()
+        if not path.exists():
+            raise FileError(f"BIMETAL_CONFIGS names {path}, which does not exist")
+        paths += sorted([*path.glob("*.yaml"), *path.glob("*.yml")]) if path.is_dir() else [path]
+    return paths
+
+
+@functools.cache
+def tables_for(target_name: str) -> tuple[Table, ...]:
+    """In order of precedence: the user's, then the chip's own, then its vendor's."""
+    own = SHIPPED / f"{target_name}.yaml"
+    shipped = [own] * own.exists() + [SHIPPED / "nvidia.yaml"] * target_name.startswith("sm_")
+    tables = map(read_table, [*_overlay_paths(), *shipped])
+    return tuple(table for table in tables if any(fnmatch.fnmatch(target_name, name) for name in table.architectures))

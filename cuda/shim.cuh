@@ -1,0 +1,88 @@
+// HIP on NVIDIA. The two languages agree on kernels, so this adds only the primitives that hip/arch/amd.h also has.
+#pragma once
+
+#include "hip/basics.h"
+
+// Keeps a kernel's argument where the copy engine can read the tensor maps in it.
+#define BIMETAL_GRID_CONSTANT __grid_constant__
+#define BIMETAL_OFFSET_OF(Struct, field) ((size_t)__INTADDR__(&((Struct*)0)->field))
+#define BIMETAL_LAUNCH_BOUNDS(threads, blocks_per_sm) __launch_bounds__(threads, blocks_per_sm)
+
+namespace bimetal {
+
+constexpr int kWarpSize = 32;
+constexpr bool kConvertsToE4m3fn = __CUDA_ARCH__ >= 890, kComputesInFnuz = false;
+
+BIMETAL_INLINE int lane_index() { return threadIdx.x % kWarpSize; }
+// Reading it from one lane tells the compiler that the whole warp branches alike on it.
+BIMETAL_INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpSize, 0); }
+BIMETAL_INLINE u32 exchange_lanes(u32 value, int lane_mask) { return __shfl_xor_sync(~0u, value, lane_mask); }
+BIMETAL_INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Blocks with adjacent ids already share the one L2 cache.
+BIMETAL_INLINE int block_in_cache_order(int /*blocks*/) { return blockIdx.x; }
+
+BIMETAL_INLINE void release_to_device() { __threadfence(); }
+BIMETAL_INLINE void acquire_from_device() { __threadfence(); }
+BIMETAL_INLINE u32 increment_on_device(u32* counter) { return atomicAdd(counter, 1); }
+
+// Programmatic dependent launch. A kernel may start while the one before it runs, so it must not read or write
+// global memory before await_previous_kernel(), and every block must call that.
+BIMETAL_INLINE void allow_next_kernel() {
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
+}
+BIMETAL_INLINE void await_previous_kernel() {
+  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// Hides where a value came from, so that the compiler cannot merge this use with others.
+BIMETAL_INLINE void pin(i32& value) { asm volatile("" : "+r"(value)); }
+BIMETAL_INLINE void pin(float& value) { asm volatile("" : "+f"(value)); }
+
+BIMETAL_INLINE i32 add_bytes(i32 sum, i32 bytes) { return __dp4a(bytes, 0x01010101, sum); }
+BIMETAL_INLINE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+BIMETAL_INLINE float absolute(float x) { return fabsf(x); }
+BIMETAL_INLINE float round_to_integer(float x) { return rintf(x); }
+
+BIMETAL_INLINE float approximate_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+BIMETAL_INLINE float approximate_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+BIMETAL_INLINE float float16_to_float(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+BIMETAL_INLINE u32 round_to_bfloat16_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+BIMETAL_INLINE u32 round_to_float16_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Saturates; NaN gives 0.
+BIMETAL_INLINE u16 round_to_int8_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(pair) : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+  return pair;
+}
+
+BIMETAL_INLINE u16 round_to_e4m3fn_pair(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+}  // namespace bimetal

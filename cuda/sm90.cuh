@@ -1,0 +1,416 @@
+// Hopper's Pipeline: TMA and wgmma, in persistent blocks whose warps have one job each.
+//
+//   one copy warp        has the copy engine fill a ring of stages, running ahead across tiles
+//   three scale warps    bring each tile's coefficients and block scales to shared memory
+//   one or two teams     multiply and run the epilogue. Two take turns at the matrix units, on separate tiles, so
+//                        that one's epilogue hides behind the other's K loop
+//
+// A cluster either shares loads between neighbouring tiles (multicast) or splits one tile's K.
+#pragma once
+
+#include "cuda/sm90_async.cuh"
+#include "cuda/sm90_wgmma.cuh"
+#include "hip/gemm/epilogue.h"
+#include "hip/gemm/split_k.h"
+
+namespace bimetal {
+
+constexpr int kTeams = BIMETAL_TEAMS;
+constexpr int kStoreBuffers = BIMETAL_STORE_BUFFERS;  // per warp; with none, results leave straight from registers
+constexpr int kMulticast = kClusterM * kClusterN;
+constexpr int kSlabs = kComputedM / (16 * kWarpsM);  // 64-row wgmma operands per warpgroup
+constexpr int kGroupsPerStep = kTileK / kGroupK;
+constexpr int kConsumerWarps = kTeams * kTileWarps, kScaleWarps = 3;
+
+struct Layout {
+  static constexpr int kPatchCols = BIMETAL_PATCH_COLS, kPatchesPerSlab = kWarpN / kPatchCols;
+  static constexpr int kPatches = kSlabs * kPatchesPerSlab, kValues = kPatchCols / 2, kRun = 2, kRows = 2;
+
+  static BIMETAL_INLINE Point corner(u32 warp, u32 patch) {
+    const u32 slab = warp % kWarpsM / 4 * kSlabs + patch / kPatchesPerSlab;
+    return {int(slab * 64 + warp % 4 * 16), int(warp / kWarpsM * kWarpN + patch % kPatchesPerSlab * kPatchCols)};
+  }
+  static BIMETAL_INLINE Point lane_offset() { return {lane_index() / 4, lane_index() % 4 * 2}; }
+  static BIMETAL_INLINE constexpr Point offset(int i) { return {i / 2 % 2 * 8, i / 4 * 8 + i % 2}; }
+};
+
+// Split-K slices meet in the shared memory of a cluster, whose blocks each finish some of the patches.
+class ClusterExchange {
+ public:
+  BIMETAL_INLINE ClusterExchange(void* stages, int slice, int slices)
+      : outbox_(static_cast<SumPack*>(stages)), slice_(slice), slices_(slices) {}
+
+  BIMETAL_INLINE SumPack* outbox() const {
+    sync_consumers<kTileThreads>();  // other warps may still be reading the stages
+    return outbox_;
+  }
+
+  BIMETAL_INLINE bool meet() const {
+    sync_cluster();
+    return true;
+  }
+
+  BIMETAL_INLINE bool owns(u32 warp, u32 patch) const { return (warp + patch) % slices_ == slice_; }
+
+  BIMETAL_INLINE SumPack read(int slice, int index) const {
+    Pack<u32, 4> words;
+    asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+                 : "r"(address_in_block(outbox_ + index, slice))
+                 : "memory");
+    return bit_cast<SumPack>(words);
+  }
+
+ private:
+  SumPack* outbox_;
+  u32 slice_, slices_;
+};
+
+class Pipeline {
+  using Window = Accumulators<Layout>::Window;
+  static constexpr int kWindows = 2;
+
+ public:
+  static constexpr int kThreads = (kConsumerWarps + 1 + kScaleWarps) * kWarpSize;
+  static constexpr bool kCanSplitK = BIMETAL_CAN_SPLIT_K;
+  using Exchange = ClusterExchange;
+
+  struct Shared {
+    // wgmma always reads 64 tokens. In a shorter tile it reads on into whatever follows, and those rows are dropped.
+    u8 tokens[kStages][kGroupsPerStep][kTileM * kGroupK];
+    u8 weights[kStages][kGroupsPerStep][kTileN * kGroupK];
+    u8 store_buffers[greater(kConsumerWarps * kStoreBuffers * 16 * Layout::kPatchCols * 2, 16)];
+    TileCoefficients coefficients[kTeams];
+    Window windows[kWindows];
+    Ring<kStages> stage_ring;
+    Ring<kTeams> coefficient_ring;
+    Ring<kWindows> window_ring;
+    Barrier turns[kTeams];
+  };
+  static_assert(sizeof(Shared::weights) >= (kComputedM - kTileM) * kGroupK);
+  static_assert(!kCanSplitK || sizeof(Shared::tokens) + sizeof(Shared::weights) >= kPacksPerSlice * sizeof(SumPack));
+
+  BIMETAL_INLINE Pipeline(const GemmArgs& args, Shared& shared) : args_(args), shared_(shared), warp_(warp_index()) {
+    if (!(args.lab & 1)) allow_next_kernel();
+    if (warp_ == kConsumerWarps) {
+      if (lane_index() == 0) prefetch_tensor_map(args.a_map), prefetch_tensor_map(args.b_map);
+    } else if (warp_ == 0) {
+      shared.stage_ring.init(1, (kTileWarps + (kHasZeroPoint ? kScaleWarps : 0)) * kMulticast);
+      shared.coefficient_ring.init(kScaleWarps, kTileWarps);
+      shared.window_ring.init(kScaleWarps, kTileWarps);
+      if (lane_index() < kTeams) shared.turns[lane_index()].init(kTileWarps);
+      Barrier::publish_inits();
+    }
+    __syncthreads();
+    if (kMulticast > 1) sync_cluster_relaxed();
+  }
+
+  template <class Compute>
+  BIMETAL_INLINE void for_each_tile(Compute compute) {
+    // 12 warps start with 168 registers each, too few for the widest sums. The feeding warps give theirs up.
+    constexpr bool kMovesRegisters = kConsumerWarps == 8 && BIMETAL_BLOCKS_PER_SM == 1 && kSumRegisters > 64;
+    if (warp_ >= kConsumerWarps) {
+      if (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      if (warp_ > kConsumerWarps) {
+        feed_scales();
+      } else if (elect_one()) {
+        feed_operands();
+      }
+    } else {
+      if (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      consume(compute);
+    }
+  }
+
+  BIMETAL_INLINE const TileCoefficients& multiply(const Work& work, Accumulators<Layout>& accumulators) {
+    // The turn also keeps a team from waiting on a stage two laps early, when the parity would mislead it.
+    if (kTeams > 1) shared_.turns[team()].await(coefficient_.lap ^ (team() == 0));
+    if constexpr (kPromotes) {
+      multiply_and_promote(work, accumulators, shared_.windows);
+    } else {
+      multiply_in_place(work, accumulators);
+    }
+    shared_.coefficient_ring.await_filled(coefficient_);
+    return shared_.coefficients[team()];
+  }
+
+  BIMETAL_INLINE Exchange exchange(const Work& work) { return {shared_.tokens, work.slice, args_.split_k}; }
+
+  // Through the copy engine where possible: the warp moves on to its next tile while the results drain.
+  BIMETAL_INLINE void store(const Work& work, const Patch<Layout>& patch) {
+    if (kStoreBuffers == 0 || !args_.has_out_map) return patch.store();
+    u8* buffer = shared_.store_buffers +
+                 (warp_ * kStoreBuffers + stores_++ % greater(kStoreBuffers, 1)) * 16 * Layout::kPatchCols * 2;
+    await_stores<greater(kStoreBuffers - 1, 0)>();
+    __syncwarp();
+    visit_type(args_.out_dtype, [&](auto type) {
+      if constexpr (kStoreBuffers > 0 && sizeof(type) <= 2) write_box<decltype(type)>(buffer, patch);
+    });
+    publish_to_copy_engine();
+    __syncwarp();
+    const Point corner = work.corner + patch.corner;
+    if (elect_one()) store_box(args_.out_map, {corner.col, corner.row, work.batch}, buffer);
+  }
+
+ private:
+  static constexpr int kSlabValues = kWarpN / 2;
+  // A second set of partial sums, where registers allow, keeps the matrix units busy during promotion.
+  static constexpr int kPartials = BIMETAL_PARTIAL_SETS;
+  static constexpr int kSumRegisters = (kSlabs + kPartials) * kSlabValues;
+
+  BIMETAL_INLINE int team() const { return kTeams > 1 ? warp_ / kTileWarps : 0; }
+  static BIMETAL_INLINE u32 member() { return kMulticast > 1 ? rank_in_cluster() : 0; }
+
+  // A split launch has a block for every piece of work, so the stages are free for the exchange.
+  template <class Visit>
+  BIMETAL_INLINE void for_own_work(int first, int every, Visit visit) const {
+    const int clusters = gridDim.x / kMulticast;
+    int index = blockIdx.x / kMulticast + first * clusters;
+    if (index >= args_.work_count) return;
+    Work work = find_work(args_, index, member());
+    await_previous_kernel();
+    if (args_.lab & 1) allow_next_kernel();
+    while (true) {
+      visit(work);
+      if ((index += every * clusters) >= args_.work_count) return;
+      work = find_work(args_, index, member());
+    }
+  }
+
+  BIMETAL_INLINE void feed_operands() {
+    // Under multicast a block loads its part of the shared operand for the whole cluster.
+    constexpr int kOwnTokens = kTileM / kClusterN, kOwnWeights = kTileN / kClusterM;
+    const int token_part = kClusterN > 1 ? member() * kOwnTokens : 0;
+    const int weight_part = kClusterM > 1 ? member() * kOwnWeights : 0;
+    const u64 token_policy = cache_policy(false),
+              weight_policy = cache_policy(args_.m <= kTileM * kClusterM && !(args_.lab & 2));
+
+    for_own_work(0, 1, [&](const Work& work) {
+      const int a_batch = args_.a.batch_stride ? work.batch : 0, b_batch = args_.b.batch_stride ? work.batch : 0;
+#pragma unroll 1
+      for (int step = work.first_step; step < work.first_step + work.steps; ++step, stage_.advance()) {
+        shared_.stage_ring.await_emptied(stage_);
+        Barrier& filled = shared_.stage_ring.filled[stage_.slot];
+        filled.arrive_expecting(args_.step_bytes);
+#pragma unroll
+        for (int group = 0; group < kGroupsPerStep; ++group) {
+          const int k = step * kTileK + group * kGroupK;
+          // A shuffled weight's box is [8 chunks of K][the tile's rows][16 bytes], and multicast halves the chunks.
+          const BoxCorner weights =
+              kShuffleRows ? BoxCorner{0, work.corner.col / greater(kShuffleRows, 1), k / 16 + weight_part * 8 / kTileN}
+                           : BoxCorner{k, work.corner.col + weight_part, b_batch};
+          load_box<kClusterM>(shared_.weights[stage_.slot][group] + weight_part * kGroupK, args_.b_map, weights, filled,
+                              weight_policy);
+          load_box<kClusterN>(shared_.tokens[stage_.slot][group] + token_part * kGroupK, args_.a_map,
+                              {k, work.corner.row + token_part, a_batch}, filled, token_policy);
+        }
+      }
+    });
+  }
+
+  BIMETAL_INLINE void feed_scales() {
+    const int thread = threadIdx.x - (kConsumerWarps + 1) * kWarpSize;
+    for_own_work(0, 1, [&](const Work& work) {
+      WeightSums<kScaleWarps * kWarpSize> weight_sums;
+      if constexpr (kHasBlockScales) feed_windows(work, shared_.windows, thread);
+      if constexpr (kHasZeroPoint) {
+        for (int step = 0; step < work.steps; ++step, stage_.advance()) {
+          shared_.stage_ring.await_filled(stage_);
+          for (const auto& rows : shared_.weights[stage_.slot]) weight_sums.add<kGroupK>(rows, thread);
+          publish_to_copy_engine();  // or the next load could overtake these reads
+          __syncwarp();
+          release_stage(stage_.slot);
+        }
+      }
+      shared_.coefficient_ring.await_emptied(coefficient_);
+      TileCoefficients& coefficients = shared_.coefficients[coefficient_.slot];
+      coefficients.load<kScaleWarps>(args_, work, warp_ - kConsumerWarps - 1);
+      if constexpr (kHasZeroPoint) weight_sums.store(coefficients, thread);
+      shared_.coefficient_ring.filled[coefficient_.slot].arrive_as_warp();
+      coefficient_.advance();
+    });
+  }
+
+  template <class Scales>
+  BIMETAL_INLINE void feed_windows(const Work& work, Scales* windows, int thread) {
+    for (int step = 0; step < work.steps; step += Scales::kSteps, window_.advance()) {
+      shared_.window_ring.await_emptied(window_);
+      windows[window_.slot].template load<kScaleWarps * kWarpSize>(args_, work, step, thread);
+      shared_.window_ring.filled[window_.slot].arrive_as_warp();
+    }
+  }
+
+  template <class Compute>
+  BIMETAL_INLINE void consume(Compute compute) {
+    static_assert(kTeams == 1 || !kPromotes, "promotion needs two warpgroups at the matrix units at once");
+    if (args_.prefetch_bytes) prefetch_weights();
+    // Teams never split K, so all their tiles have this many steps.
+    const int other_teams_steps = ceil_div(args_.k, kTileK);
+    if (team() == 1) stage_.skip(other_teams_steps);
+    coefficient_.slot = team();
+
+    Accumulators<Layout> accumulators;
+    accumulators.warp = warp_ % kTileWarps;
+    for_own_work(team(), kTeams, [&](const Work& work) {
+      compute(work, accumulators);
+      shared_.coefficient_ring.emptied[team()].arrive_as_warp();
+      coefficient_.lap ^= 1;
+      if (kTeams > 1) stage_.skip(other_teams_steps);
+    });
+
+    // Shared memory must outlive the copy engine's reads and the other blocks' accesses.
+    if (kStoreBuffers > 0) await_stores<0>();
+    if (kMulticast > 1 || (kCanSplitK && args_.split_k > 1)) sync_cluster_relaxed();
+  }
+
+  // The previous kernel may still be writing the weights. Asking L2 for them is safe even so, since L2 is coherent.
+  BIMETAL_INLINE void prefetch_weights() const {
+    const Work work = find_work(args_, blockIdx.x / kMulticast, member());
+    if (work.corner.row != 0) return;
+    constexpr int kInterleave = greater(kShuffleRows, 1);
+    const int k = work.first_step * kTileK;
+    const int bytes = lesser(lesser(args_.prefetch_bytes, work.steps * kTileK), args_.k - k) / 16 * 16 * kInterleave;
+    const u8* corner = static_cast<const u8*>(args_.b.data) + work.batch * args_.b.batch_stride +
+                       work.corner.col * args_.b.stride + k * kInterleave;
+    if (args_.lab & 4) {
+      for (int row = warp_ * kInterleave; row < work.size.col; row += kConsumerWarps * kInterleave)
+        for (int at = lane_index() * 128; at < bytes; at += 128 * kWarpSize)
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(corner + row * args_.b.stride + at));
+    } else if (args_.lab & 8) {
+      if (warp_ == 0 && elect_one())
+        for (int at = 0; at < bytes; at += 128)
+          asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&args_.b_map),
+                       "r"(k + at), "r"(work.corner.col), "r"(0));
+    } else if (bytes > 0 && elect_one()) {
+      for (int row = warp_ * kInterleave; row < work.size.col; row += kConsumerWarps * kInterleave)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(corner + row * args_.b.stride), "r"(bytes));
+    }
+  }
+
+  // Under multicast, every block's copy warp writes into this stage, so all of them are told.
+  BIMETAL_INLINE void release_stage(u32 slot) {
+    if (lane_index() >= kMulticast) return;
+    Barrier& emptied = shared_.stage_ring.emptied[slot];
+    kMulticast > 1 ? emptied.arrive_in_block(lane_index()) : emptied.arrive();
+  }
+
+  // One group of K for one slab of the current stage.
+  BIMETAL_INLINE void issue(Sum* sums, int group, int slab, bool accumulate) const {
+    constexpr int kChunkBytes = kShuffleRows ? kTileN * 16 : 16, kRowBytes = kShuffleRows ? 16 : kGroupK;
+    const Point corner = Layout::corner(warp_ % kTileWarps / 4 * 4, 0);
+    const u64 tokens = operand_descriptor(shared_.tokens[0][0] + corner.row * kGroupK, true, 8 * kGroupK, 16);
+    const u64 weights =
+        operand_descriptor(shared_.weights[0][0] + corner.col * kRowBytes, !kShuffleRows, 8 * kRowBytes, kChunkBytes);
+    const u32 box = stage_.slot * kGroupsPerStep + group;
+#pragma unroll
+    for (int chunk = 0; chunk < kGroupK / 16; chunk += 2)
+      wgmma(sums,
+            advance_descriptor(advance_descriptor(tokens, box * kTileM * kGroupK), slab * 64 * kGroupK + chunk * 16),
+            advance_descriptor(advance_descriptor(weights, box * kTileN * kGroupK), chunk * kChunkBytes),
+            accumulate || chunk > 0);
+  }
+
+  BIMETAL_INLINE void multiply_in_place(const Work& work, Accumulators<Layout>& accumulators) {
+    const auto sums = [&](int slab) { return accumulators.sums + slab * kSlabValues; };
+    u32 previous_slot = 0;
+    int step = 0;
+#pragma unroll 1
+    do {
+      shared_.stage_ring.await_filled(stage_);
+      begin_wgmma_batch();
+#pragma unroll
+      for (int i = 0; i < kGroupsPerStep * kSlabs; ++i)
+        issue(sums(i % kSlabs), i / kSlabs, i % kSlabs, step > 0 || i >= kSlabs);
+      end_wgmma_batch();
+      // This batch keeps the matrix units busy while the one before gives its stage back.
+      await_wgmma_batches<1>();
+      if (step > 0) release_stage(previous_slot);
+      previous_slot = stage_.slot;
+      stage_.advance();
+    } while (++step < work.steps);
+    if (kTeams > 1 && lane_index() == 0) shared_.turns[team() ^ 1].arrive();
+    await_wgmma_batches<0>();
+    release_stage(previous_slot);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) pin_sums(sums(slab));
+  }
+
+  template <class Scales>
+  BIMETAL_INLINE void multiply_and_promote(const Work& work, Accumulators<Layout>& accumulators,
+                                           const Scales* windows) {
+    constexpr int kBatches = kGroupsPerStep * kSlabs, kSets = greater(kPartials, 1);
+    Sum partials[kSets][kSlabValues];
+    const auto start = [&](int batch) {
+      pin_sums(partials[batch % kSets]);
+      begin_wgmma_batch();
+      issue(partials[batch % kSets], batch / kSlabs, batch % kSlabs, false);
+      end_wgmma_batch();
+    };
+
+    accumulators.clear();
+#pragma unroll 1
+    for (int step = 0; step < work.steps; ++step, stage_.advance()) {
+      int first_group = 0;
+      if constexpr (kHasBlockScales) first_group = u32(step) % Scales::kSteps * kGroupsPerStep;
+      shared_.stage_ring.await_filled(stage_);
+      if (kHasBlockScales && first_group == 0) shared_.window_ring.await_filled(window_);
+#pragma unroll
+      for (int batch = 0; batch < kBatches; ++batch) {
+        const bool runs_ahead = kSets > 1 && batch + 1 < kBatches;
+        if (kSets == 1 || batch == 0) start(batch);
+        if (runs_ahead) start(batch + 1);
+        const int first_patch = batch % kSlabs * Layout::kPatchesPerSlab;
+        Accumulators<Layout>::Factors factors[Layout::kPatchesPerSlab];
+#pragma unroll
+        for (int i = 0; i < Layout::kPatchesPerSlab; ++i)
+          factors[i] = accumulators.factors(first_patch + i, windows[window_.slot], first_group + batch / kSlabs);
+        runs_ahead ? await_wgmma_batches<1>() : await_wgmma_batches<0>();
+        pin_sums(partials[batch % kSets]);
+        if (batch + 1 == kBatches) release_stage(stage_.slot);
+#pragma unroll
+        for (int i = 0; i < Layout::kPatchesPerSlab; ++i)
+          accumulators.promote(first_patch + i, partials[batch % kSets] + i * Layout::kValues, factors[i]);
+      }
+      if constexpr (kHasBlockScales) {
+        if (first_group + kGroupsPerStep == Scales::kGroups || step + 1 == work.steps) {
+          shared_.window_ring.emptied[window_.slot].arrive_as_warp();
+          window_.advance();
+        }
+      }
+    }
+  }
+
+  // Lays a patch out as the copy engine's swizzle for rows of this length does.
+  template <class T>
+  static BIMETAL_INLINE void write_box(u8* box, const Patch<Layout>& patch) {
+    constexpr u32 kRowBytes = Layout::kPatchCols * sizeof(T);
+    const auto address = [&](Point at) {
+      const u32 key = at.row * kRowBytes / 128 % (kRowBytes / 16) * 16;
+      return shared_address(box) + at.row * kRowBytes + (at.col * sizeof(T) ^ key);
+    };
+    // Boxes are aligned to their rows' length, so moving along a row is one XOR.
+    const u32 first = address(sizeof(T) == 2 ? Point{lane_index() % 16, lane_index() / 16 * 8} : Layout::lane_offset());
+#pragma unroll
+    for (int i = 0; i < Layout::kValues; i += sizeof(T) == 2 ? 8 : 2) {
+      const u32 place = (first ^ Layout::offset(i).col * sizeof(T)) + Layout::offset(i).row * kRowBytes;
+      if constexpr (sizeof(T) == 2) {
+        const auto pairs = round_run<T, 8>(&patch.values[i]);
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(place), "r"(pairs.at[0]),
+                     "r"(pairs.at[1]), "r"(pairs.at[2]), "r"(pairs.at[3])
+                     : "memory");
+      } else {
+        asm volatile("st.shared.b16 [%0], %1;" ::"r"(place), "h"(round_run<T, 2>(&patch.values[i]).at[0]) : "memory");
+      }
+    }
+  }
+
+  const GemmArgs& args_;
+  Shared& shared_;
+  const u32 warp_;
+  Ring<kStages>::Cursor stage_;
+  Ring<kTeams>::Cursor coefficient_;
+  Ring<kWindows>::Cursor window_;
+  u32 stores_ = 0;
+};
+
+}  // namespace bimetal

@@ -1,0 +1,150 @@
+// Hopper's asynchronous machinery: barriers in shared memory, clusters, and the copy engine (TMA).
+#pragma once
+
+#include "hip/args.h"
+#include "hip/platform.h"
+
+namespace bimetal {
+
+// True in one lane of a converged warp. Unlike `lane == 0`, it lets the compiler keep that lane's code uniform.
+BIMETAL_INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+BIMETAL_INLINE u32 rank_in_cluster() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// The address of the same shared variable in another block of the cluster.
+BIMETAL_INLINE u32 address_in_block(const void* local, u32 rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(local)), "r"(rank));
+  return address;
+}
+
+// Both wait for the threads of the cluster that have not exited. Only the first orders memory accesses.
+BIMETAL_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+BIMETAL_INLINE void sync_cluster_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+template <int kThreads>
+BIMETAL_INLINE void sync_consumers() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+class Barrier {
+ public:
+  BIMETAL_INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  static BIMETAL_INLINE void publish_inits() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+  BIMETAL_INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  BIMETAL_INLINE void arrive_in_block(u32 rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(this, rank)) : "memory");
+  }
+  BIMETAL_INLINE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  // One arrival for the accesses of a whole warp.
+  BIMETAL_INLINE void arrive_as_warp() {
+    __syncwarp();
+    if (lane_index() == 0) arrive();
+  }
+
+  // Waits for the end of a phase with this parity. A new barrier counts as having ended an odd one.
+  BIMETAL_INLINE void await(u32 parity) {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(
+                     shared_address(this)),
+                 "r"(parity)
+                 : "memory");
+  }
+
+ private:
+  u64 state_;
+};
+
+// The barriers of kSlots buffers that producers fill and consumers empty in turn.
+template <int kSlots>
+struct Ring {
+  Barrier filled[kSlots], emptied[kSlots];
+
+  struct Cursor {
+    u32 slot = 0, lap = 0;  // only the lap's parity is kept
+
+    BIMETAL_INLINE void advance() {
+      if (++slot == kSlots) slot = 0, lap ^= 1;
+    }
+    BIMETAL_INLINE void skip(u32 slots) {
+      lap ^= (slot + slots) / kSlots % 2;
+      slot = (slot + slots) % kSlots;
+    }
+  };
+
+  // Called by a whole warp.
+  BIMETAL_INLINE void init(int producers, int consumers) {
+    static_assert(kSlots <= kWarpSize);
+    if (lane_index() >= kSlots) return;
+    filled[lane_index()].init(producers);
+    emptied[lane_index()].init(consumers);
+  }
+  BIMETAL_INLINE void await_filled(Cursor at) { filled[at.slot].await(at.lap); }
+  BIMETAL_INLINE void await_emptied(Cursor at) { emptied[at.slot].await(at.lap ^ 1); }
+};
+
+BIMETAL_INLINE u64 cache_policy(bool read_once) {
+  u64 evict_first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? evict_first : normal;
+}
+
+struct BoxCorner {
+  int x, y, z;  // innermost first
+};
+
+BIMETAL_INLINE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+// With kBlocks > 1 the box lands at `to`, and counts on `filled`, in every block of the cluster.
+template <int kBlocks>
+BIMETAL_INLINE void load_box(void* to, const TensorMap& map, BoxCorner at, Barrier& filled, u64 policy) {
+#define BIMETAL_LOAD_BOX(multicast, mask)                                                                              \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast                 \
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], " mask " %7;" ::"r"(shared_address(to)),               \
+               "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&filled)), "h"(u16((1 << kBlocks) - 1)), \
+               "l"(policy)                                                                                             \
+               : "memory")
+  if constexpr (kBlocks > 1) {
+    BIMETAL_LOAD_BOX(".multicast::cluster", "%6,");
+  } else {
+    BIMETAL_LOAD_BOX("", "");
+  }
+#undef BIMETAL_LOAD_BOX
+}
+
+// Every thread that wrote shared memory calls this before the copy engine reads it.
+BIMETAL_INLINE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+BIMETAL_INLINE void store_box(const TensorMap& map, BoxCorner at, const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(from))
+      : "memory");
+}
+
+// Waits until all but this thread's last kPending stores have read their shared memory.
+template <int kPending>
+BIMETAL_INLINE void await_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace bimetal

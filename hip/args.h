@@ -1,0 +1,107 @@
+// The arguments of the GEMM and the quantizer. backends/kernel_args.py reads its layouts and enum values from this
+// file, so keep to plain `Type name;` fields. The compiler then confirms each offset that the host uses.
+#pragma once
+
+#include "hip/basics.h"
+
+namespace bimetal {
+
+enum class DType : i32 { kFloat32, kBfloat16, kFloat16, kFloat8E4m3fn, kFloat8E4m3fnuz, kInt8, kInt32 };
+
+enum class Activation : i32 { kNone, kRelu, kGelu, kSilu };
+
+// What the K loop does besides multiplying.
+enum class Summation : i32 {
+  kPlain,      // nothing: the matrix units hold the whole sum
+  kZeroPoint,  // also sums each weight row, to subtract a's zero points with
+  kPromoted,   // moves the sum to fp32 every 128 of K
+  kBlock,      // the same, times that block's scales
+};
+
+// Scales, a bias or zero points. A stride of 0 repeats an element; without data, every element is `value`.
+struct Coefficients {
+  const void* data;
+  i64 batch_stride;
+  i64 stride;
+  i64 group_stride;
+  DType dtype;
+  float value;
+};
+
+// Strides count elements, and the elements of a row are adjacent.
+struct Matrix {
+  void* data;
+  i64 batch_stride;
+  i64 stride;
+};
+
+// Hopper's opaque description of a matrix to its copy engine.
+struct alignas(64) TensorMap {
+  u64 words[16];
+};
+
+struct GemmArgs {
+  TensorMap a_map;
+  TensorMap b_map;
+  TensorMap out_map;
+  Matrix a;
+  Matrix b;
+  Matrix out;
+  Coefficients a_scale;
+  Coefficients b_scale;
+  Coefficients bias;
+  Coefficients a_zero_point;
+  Coefficients out_scale;
+  void* partial_sums;  // split-K without clusters
+  u32* arrivals;       // one counter per tile, zero between launches
+  i32 m;
+  i32 n;
+  i32 k;
+  i32 split_k;
+  i32 work_count;      // batches x clusters of tiles x slices of K
+  i32 band_rows;       // clusters down one band of the tile order
+  i32 step_bytes;      // what the copy engine delivers per K step
+  i32 prefetch_bytes;  // of each weight row, requested while the previous kernel still runs
+  float alpha;
+  float beta;
+  Activation activation;
+  DType out_dtype;
+  bool has_bias;
+  bool has_out_scale;
+  bool out_is_aligned;  // to 16 bytes, in every row
+  bool has_out_map;
+  i32 lab;
+};
+
+enum class ScaleSource : i32 {
+  kSegment,     // the segment's own largest magnitude
+  kAsymmetric,  // its least and greatest values
+  kGiven,       // `given_scale`
+  kNone,        // none: only record the segment's largest magnitude in `peaks`
+  kPeaks,       // the largest of `peaks`
+};
+
+// The input is cut into segments that share a scale, and a team of threads takes each.
+struct QuantizeArgs {
+  const void* x;
+  u8* q;
+  float* scale;
+  i32* zero_point;
+  float* peaks;
+  Coefficients given_scale;
+  i64 row_stride;
+  i64 col_stride;
+  i32 rows;
+  i32 cols;
+  i32 segment_rows;
+  i32 segment_cols;
+  i32 segments_across;
+  i32 segment_count;
+  i32 peak_count;
+  i32 team_shift;        // log2 of a team's threads
+  i32 team_width_shift;  // log2 of those that lie side by side in a row
+  ScaleSource source;
+  DType q_dtype;
+};
+
+}  // namespace bimetal

@@ -1,0 +1,42 @@
+// The GEMM: out = epilogue(a b^T), for int8 and FP8, on every architecture.
+//
+// An architecture supplies a Pipeline, which is its thread roles, K loop and tile store, with the Layout of its
+// accumulators and its split-K Exchange. There are two: cuda/sm90.cuh and hip/gemm/register_pipeline.h.
+#include "hip/gemm/epilogue.h"
+#include "hip/gemm/split_k.h"
+
+#if BIMETAL_WGMMA
+#include "cuda/sm90.cuh"
+#else
+#include "hip/gemm/register_pipeline.h"
+#endif
+
+using namespace bimetal;
+
+static_assert(sizeof(Pipeline::Shared) <= BIMETAL_SHARED_BYTES, "the host reserves too little shared memory");
+
+extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(Pipeline::kThreads, BIMETAL_BLOCKS_PER_SM)
+    gemm(const BIMETAL_GRID_CONSTANT GemmArgs args) {
+  extern __shared__ __attribute__((aligned(1024))) u8 shared_memory[];
+  Pipeline pipeline(args, *reinterpret_cast<Pipeline::Shared*>(shared_memory));
+
+  pipeline.for_each_tile([&](const Work& work, Accumulators<Layout>& accumulators) {
+    const TileCoefficients& coefficients = pipeline.multiply(work, accumulators);
+    if constexpr (kHasZeroPoint) accumulators.subtract_zero_points(coefficients);
+
+    const bool is_split = Pipeline::kCanSplitK && args.split_k > 1;
+    SplitK<Layout, Pipeline::Exchange> slices(pipeline.exchange(work), args.split_k, accumulators.warp);
+    if (is_split && !slices.publish(accumulators, work)) return;
+    accumulators.convert_to_float();
+
+#pragma unroll 1
+    for (int index = 0; index < Layout::kPatches; ++index) {
+      const Point corner = Layout::corner(accumulators.warp, index);
+      if (corner.row >= work.size.row || corner.col >= work.size.col || (is_split && !slices.owns(index))) continue;
+      Patch<Layout> patch(args, work, coefficients, corner);
+      is_split ? slices.read(index, patch) : accumulators.read(index, patch);
+      patch.finish();
+      pipeline.store(work, patch);
+    }
+  });
+}

@@ -1,0 +1,88 @@
+// A thread's share of a tile's sums, and the arithmetic on them that precedes the epilogue.
+#pragma once
+
+#include "hip/gemm/epilogue.h"
+
+namespace bimetal {
+
+// An architecture's Layout maps registers to the tile. It cuts a warp's share into patches of 16 rows:
+//   kPatches, kPatchCols   their number and width
+//   kValues                how many sums of a patch one thread holds
+//   kRun, kRows            they come in runs that are adjacent in the output, taking turns among this many rows
+//   corner(warp, patch)    where a patch starts in the tile
+//   lane_offset()          where this thread's first sum lies in a patch
+//   offset(i)              where its i-th lies from there, a compile-time constant
+template <class Layout>
+struct Accumulators {
+  static constexpr int kPatches = Layout::kPatches, kValues = Layout::kValues;
+  static constexpr int kScaleSpan = gcd(Layout::kPatchCols, kGroupK);
+  using Window = Either<kHasBlockScales, ScaleWindow<kScaleSpan>, u8>;
+
+  Sum sums[kPatches * kValues];
+  int warp;  // among those that share the tile
+
+  BIMETAL_INLINE void clear() {
+#pragma unroll
+    for (Sum& sum : sums) sum = 0;
+  }
+
+  // What promote() multiplies each sum of a patch by. Most are equal, and the compiler keeps one register for those.
+  struct Factors {
+    float at[kValues];
+  };
+
+  BIMETAL_INLINE Factors factors(int patch, const Window& window, int group) const {
+    Factors factors{};
+    if constexpr (kHasBlockScales) {
+      const Point corner = Layout::corner(warp, patch);
+      const float* a = &window.a[group][corner.row + Layout::lane_offset().row];
+      const float* b = &window.b[group][u32(corner.col) / kScaleSpan];
+#pragma unroll
+      for (int i = 0; i < kValues; ++i)
+        factors.at[i] = a[Layout::offset(i).row] * b[Layout::offset(i).col / kScaleSpan];
+    }
+    return factors;
+  }
+
+  // FP8 matrix units keep too few bits of a long sum, so each group's is added here in fp32.
+  BIMETAL_INLINE void promote(int patch, const Sum* partial, const Factors& factors) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      Sum& sum = sums[patch * kValues + i];
+      sum = kHasBlockScales ? multiply_add(partial[i], factors.at[i], sum) : sum + partial[i];
+    }
+  }
+
+  // sum (a - z) b = sum a b - z sum b. Unsigned, because the terms may wrap even though the result fits.
+  BIMETAL_INLINE void subtract_zero_points(const TileCoefficients& coefficients) {
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        const Point at = Layout::corner(warp, patch) + Layout::lane_offset() + Layout::offset(i);
+        Sum& sum = sums[patch * kValues + i];
+        sum = sum - u32(i32(coefficients.a_zero_point[at.row])) * coefficients.weight_sums[at.col];
+      }
+    }
+  }
+
+  // In place, or the integers would stay live beside the floats.
+  BIMETAL_INLINE void convert_to_float() {
+#pragma unroll
+    for (int i = 0; i < kPatches * kValues; ++i) sums[i] = bit_cast<Sum>(float(sums[i]));
+  }
+
+  // Hands over converted sums. Registers cannot be indexed at run time, so this branches to the right ones; that lets
+  // the epilogue stay a loop, with one copy of its many options.
+  template <int kCandidate = 0>
+  BIMETAL_INLINE void read(int index, Patch<Layout>& patch) const {
+    if constexpr (kCandidate + 1 < kPatches) {
+      if (index != kCandidate) return read<kCandidate + 1>(index, patch);
+    }
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) patch.take(i, bit_cast<float>(sums[kCandidate * kValues + i]));
+    keep_apart<kCandidate>();
+  }
+};
+
+}  // namespace bimetal

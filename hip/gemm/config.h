@@ -1,0 +1,33 @@
+// What one build of the GEMM is compiled for. Everything else, the shape and the epilogue included, is an argument.
+#pragma once
+
+#include "hip/numbers.h"
+
+namespace bimetal {
+
+constexpr DType kOperandType = DType::BIMETAL_OPERAND_TYPE;
+constexpr Summation kSummation = Summation::BIMETAL_SUMMATION;
+constexpr int kShuffleRows = BIMETAL_SHUFFLE_ROWS;  // R of a weight in shuffle_weight's (R, 16) layout, else 0
+
+// A tile's rows are tokens and its columns are weight rows. One K step takes kTileK bytes of each.
+constexpr int kTileM = BIMETAL_TILE_M, kTileN = BIMETAL_TILE_N, kTileK = BIMETAL_TILE_K;
+constexpr int kWarpsM = BIMETAL_WARPS_M, kWarpsN = BIMETAL_WARPS_N;          // the warps that share a tile
+constexpr int kStages = BIMETAL_STAGES;                                      // K steps held in shared memory
+constexpr int kClusterM = BIMETAL_CLUSTER_M, kClusterN = BIMETAL_CLUSTER_N;  // tiles that share their loads
+
+constexpr int kTileWarps = kWarpsM * kWarpsN, kTileThreads = kTileWarps * kWarpSize;
+// Matrix instructions give a warp 16 rows at least, even where the tile ends sooner.
+constexpr int kComputedM = greater(kTileM, 16 * kWarpsM);
+constexpr int kWarpN = kTileN / kWarpsN;
+
+constexpr int kGroupK = 128;  // the reach of a block scale, and of a sum before it is promoted
+constexpr bool kIsInt8 = kOperandType == DType::kInt8;
+constexpr bool kHasZeroPoint = kSummation == Summation::kZeroPoint, kHasBlockScales = kSummation == Summation::kBlock;
+constexpr bool kPromotes = kSummation == Summation::kPromoted || kHasBlockScales;
+
+using Sum = Either<kIsInt8, i32, float>;
+
+static_assert(!kHasBlockScales || kTileK % kGroupK == 0, "a K step must hold whole scale groups");
+static_assert(!kHasZeroPoint || kShuffleRows == 0, "weight rows are summed in their plain layout");
+
+}  // namespace bimetal

@@ -1,0 +1,43 @@
+// Turns a work index into a tile and a range of K. Only this file knows how a launch's work is laid out.
+#pragma once
+
+#include "hip/gemm/config.h"
+
+namespace bimetal {
+
+struct Work {
+  int batch;
+  Point corner;    // of the tile, in the output
+  Point size;      // of the part of the tile inside the output; a cluster's last tile may have none
+  int tile;        // unique within the launch
+  int slice;       // of K
+  int first_step;  // of the slice
+  int steps;
+};
+
+// Slices of K come first, then tiles down a band of rows, then across it. So the tiles that run together form a
+// compact patch, whose operands stay in the L2 cache. `member` is the block's place in its cluster of tiles.
+BIMETAL_INLINE Work find_work(const GemmArgs& args, u32 index, u32 member = 0) {
+  const u32 rows = ceil_div(args.m, kTileM * kClusterM), cols = ceil_div(args.n, kTileN * kClusterN);
+  const u32 slices = args.split_k, steps = ceil_div(args.k, kTileK);
+  const u32 tile = index / slices, slice = index % slices;
+  const u32 batch = tile / (rows * cols), in_batch = tile % (rows * cols);
+  const u32 band = in_batch / (args.band_rows * cols), in_band = in_batch % (args.band_rows * cols);
+  const u32 band_top = band * args.band_rows, band_rows = lesser<u32>(args.band_rows, rows - band_top);
+  // Odd bands run backwards, and so begin with the weights that are still cached.
+  const u32 col = band % 2 ? cols - 1 - in_band / band_rows : in_band / band_rows;
+  const u32 row = band_top + in_band % band_rows;
+
+  Work work;
+  work.batch = batch;
+  work.corner.row = (row * kClusterM + member % kClusterM) * kTileM;
+  work.corner.col = (col * kClusterN + member / kClusterM) * kTileN;
+  work.size = {lesser(args.m - work.corner.row, kTileM), lesser(args.n - work.corner.col, kTileN)};
+  work.tile = tile;
+  work.slice = slice;
+  work.first_step = slice * steps / slices;
+  work.steps = (slice + 1) * steps / slices - work.first_step;
+  return work;
+}
+
+}  // namespace bimetal
