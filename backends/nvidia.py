@@ -82,7 +82,16 @@ class NvidiaGpu(Gpu):
     def parameter(self, function: Handle, index: int) -> tuple[int, int] | None:
         with self._as_current():
             found = _call("cuFuncGetParamInfo", function, index, absent=_Status.CUDA_ERROR_INVALID_VALUE)
-        return None if found is None else (found[0], found[1])
+            # The driver's offsets include the padding that aligns the first parameter within constant memory.
+            return None if found is None else (found[0] - _call("cuFuncGetParamInfo", function, 0)[0], found[1])
+
+    def _parameter_addresses(self, function: Handle, args: KernelArgs) -> "ctypes.Array[ctypes.c_void_p]":
+        addresses: list[int] = []
+        end = 0
+        while end < ctypes.sizeof(args) and (place := self.parameter(function, len(addresses))):
+            addresses.append(ctypes.addressof(args) + place[0])
+            end = sum(place)
+        return (ctypes.c_void_p * len(addresses))(*addresses)
 
     def copy(self, to: int, source: int, size: int) -> None:
         with self._as_current():
@@ -126,27 +135,25 @@ class NvidiaGpu(Gpu):
         if geometry.shared_bytes:
             self._allow_shared_memory(function, geometry.shared_bytes)
         config = self._launch_config(geometry)
-        size = ctypes.c_size_t(ctypes.sizeof(args))
-        # CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE and CU_LAUNCH_PARAM_END
-        extra = (ctypes.c_void_p * 5)(1, ctypes.addressof(args), 2, ctypes.addressof(size), 0)
-        extra_address = ctypes.addressof(extra) if size.value else 0
+        addresses = self._parameter_addresses(function, args)
+        parameters = ctypes.addressof(addresses) if addresses else 0
         launch_kernel, current_device, index = driver.cuLaunchKernelEx, torch._C._cuda_getDevice, self.device.index
         config_stream = 0
 
-        def launch(stream: int, _keep_alive: object = (args, size, extra)) -> None:
+        def launch(stream: int, _keep_alive: object = (args, addresses)) -> None:
             nonlocal config_stream
             if stream != config_stream:
                 config.hStream = config_stream = stream
             # Switching contexts costs more than the launch, so it is left to threads that have another or none.
             status = _Status.CUDA_ERROR_INVALID_CONTEXT
             if current_device() == index:
-                (status,) = launch_kernel(config, function, None, extra_address)
+                (status,) = launch_kernel(config, function, parameters, 0)
                 if not status:
                     return
             if status not in (_Status.CUDA_ERROR_INVALID_CONTEXT, _Status.CUDA_ERROR_INVALID_HANDLE):
                 raise _failure("cuLaunchKernelEx", status)
             with self._as_current():
-                _call("cuLaunchKernelEx", config, function, None, extra_address)
+                _call("cuLaunchKernelEx", config, function, parameters, 0)
 
         return launch
 

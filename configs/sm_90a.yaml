@@ -9,7 +9,7 @@ candidates:
   - tile: {loop: wgmma, m: 64, n: 224, k: 128, warps_m: 4, warps_n: 2, stages: 5, store_buffers: 1}
   - tile: {loop: wgmma, m: 128, n: 128, k: 128, warps_m: 8, warps_n: 1, stages: 6, store_buffers: 1}
   - dtype: [int8, fp8_fast]
-    tile: {loop: wgmma, m: 128, n: 128, k: 128, warps_m: 4, warps_n: 1, stages: 6, teams: 2, cluster_m: 2, store_buffers: 2}
+    tile: {loop: wgmma, m: 128, n: 128, k: 128, warps_m: 4, warps_n: 1, stages: 6, teams: 2, cluster_m: 2, store_buffers: 1}
   - dtype: [int8, fp8_fast]
     tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 8, warps_n: 1, stages: 4, cluster_m: 2, store_buffers: 1}
   - tile: {loop: wgmma, m: 256, n: 128, k: 128, warps_m: 8, warps_n: 1, stages: 4, cluster_n: 2, store_buffers: 1}
