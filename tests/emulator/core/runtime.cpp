@@ -80,11 +80,12 @@ Schedule schedule;
 std::vector<std::unique_ptr<CodeObject>> modules;
 std::deque<LaunchRecord> launches;
 thread_local int current_device = 0;
+thread_local Error last_error = kSuccess;
 thread_local std::string last_fault;
 
 Error refuse(Error error, std::string reason) {
   last_fault = std::move(reason);
-  return error;
+  return last_error = error;
 }
 
 bool is_device(int device) { return device >= 0 && device < int(std::size(kDevices)); }
@@ -140,6 +141,7 @@ EXPORT Error hipDriverGetVersion(int* version) { return *version = kVersion, kSu
 EXPORT Error hipGetDeviceCount(int* count) { return *count = std::size(kDevices), kSuccess; }
 EXPORT Error hipGetDevice(int* device) { return *device = current_device, kSuccess; }
 EXPORT Error hipSetDevice(int device) { return is_device(device) ? current_device = device, kSuccess : kInvalidDevice; }
+EXPORT Error hipGetLastError() { return std::exchange(last_error, kSuccess); }
 EXPORT Error hipDeviceSynchronize() { return kSuccess; }
 EXPORT Error hipStreamSynchronize(void*) { return kSuccess; }
 EXPORT const char* hipGetErrorName(Error error) { return text_of(error).name; }

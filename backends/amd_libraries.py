@@ -1,0 +1,63 @@
+"""Finds ROCm's libraries. A ROCm wheel of torch brings its own, and streams belong to one copy of the runtime."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bimetal.backends.errors import BackendError
+
+
+def loaded_libraries(name: str) -> list[str]:
+    """The copies of lib`name`.so in this process. Empty where the system does not say."""
+    try:
+        mappings = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
+    except OSError:
+        return []
+    paths = {line.split(maxsplit=5)[-1] for line in mappings if f"/lib{name}." in line}
+    return sorted(path for path in paths if Path(path).name.startswith(f"lib{name}.so"))
+
+
+@contextlib.contextmanager
+def _redirected(library: str) -> Iterator[None]:
+    """Newer hip-python searches ROCm's folders, in its first call. Older ones ask the loader, which reuses torch's."""
+    try:
+        from rocm.bindings.util import paths
+    except ImportError:
+        yield
+        return
+    search = paths.get_library_path
+    paths.get_library_path = lambda *_, **__: os.fsencode(library)
+    try:
+        yield
+    finally:
+        paths.get_library_path = search
+
+
+@functools.cache
+def hip_runtime() -> Any:
+    """hip-python's `hip` module, bound to the runtime that torch loaded."""
+    try:
+        from hip import hip
+    except ImportError as error:
+        raise BackendError(
+            f"AMD GPUs need the hip-python package, for torch's ROCm ({torch.version.hip}): pip install 'bimetal[amd]'"
+        ) from error
+    before = loaded_libraries("amdhip64")
+    try:
+        with _redirected(before[0]) if before else contextlib.nullcontext():
+            (status,) = hip.hipInit(0)
+    except RuntimeError as error:
+        raise BackendError(f"hip-python could not load the HIP runtime: {error}") from error
+    if len(loaded := loaded_libraries("amdhip64")) > 1:
+        raise BackendError(
+            f"this process has {len(loaded)} HIP runtimes, which cannot share streams: {', '.join(loaded)}. "
+            "Use bimetal before anything else calls hip-python, or put torch's lib folder first in LD_LIBRARY_PATH"
+        )
+    if status:
+        raise BackendError(f"hipInit failed: {status.name}")
+    return hip

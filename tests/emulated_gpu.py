@@ -1,0 +1,52 @@
+"""Runs ops on CPU tensors through the production AMD backend, with the emulator as its GPU."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import torch
+
+import bimetal
+from bimetal.backends import selector
+from bimetal.backends.amd import AmdGpu
+from bimetal.backends.errors import BackendError
+from tests import emulator
+
+CPU = torch.device("cpu")
+
+
+class EmulatedGpu(AmdGpu):
+    """Replaces only what asks torch, which knows of no such device."""
+
+    def __init__(self, target_name):
+        emulator.install()
+        super().__init__(torch.device("cuda", emulator.TARGETS.index(target_name)))
+        self.device = CPU
+
+    def current_stream(self):
+        return 0
+
+    def is_capturing(self):
+        return False
+
+    def synchronize(self):
+        pass  # every launch has finished when it returns
+
+    def _failure(self, call, status):
+        return BackendError(f"{super()._failure(call, status)}: {emulator.last_fault()}")
+
+
+# One for each target, so that its kernels are loaded once.
+_gpu = functools.cache(EmulatedGpu)
+
+
+@contextlib.contextmanager
+def emulated_gpu(target_name):
+    """Inside, CPU tensors are on a GPU of that target, which this yields."""
+    gpu = _gpu(target_name)
+    with mock.patch.dict(selector._gpus, {CPU: gpu}), emulator.tracking_pointers():
+        bimetal.reload_configs()
+        try:
+            yield gpu
+        finally:
+            bimetal.reload_configs()
