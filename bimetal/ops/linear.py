@@ -38,12 +38,11 @@ def linear(
 
 
 def _granularity(weight: Tensor, weight_scale: Any) -> str:
-    """The one shape that could be either (N = 32, K = 4096, scales [1, 32]) is taken as per channel."""
+    """Scales of shape [1, 32] for a 32x4096 weight could also be per channel. `quantize` gives that shape to blocks."""
     n, k = weight.shape
     blocks = ((n + GROUP - 1) // GROUP, (k + GROUP - 1) // GROUP)
-    if not isinstance(weight_scale, Tensor) or tuple(weight_scale.shape) != blocks or weight_scale.numel() == 1:
-        return "token"
-    return "token" if blocks == (1, n) else "group"
+    has_blocks = isinstance(weight_scale, Tensor) and tuple(weight_scale.shape) == blocks and weight_scale.numel() > 1
+    return "group" if has_blocks else "token"
 
 
 def _check(x: Tensor, weight: Tensor, weight_scale: Any, bias: Any, activation: Any, input_scale: Any) -> str:

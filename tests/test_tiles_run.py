@@ -1,0 +1,73 @@
+"""Every tile that a table lists gives right results, at ragged edges, with and without split-K."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import bimetal
+from bimetal.ops.gemm_plan import run_gemm
+from bimetal.ops.gemm_problem import Operands, Options
+from bimetal.tiles.config import MODES, Variant
+from bimetal.tiles.selection import default_loop, listed_builds
+from tests.support import FP8, Guarded, assert_gemm, random_block_problem, random_problem
+
+pytestmark = pytest.mark.needs("gpu")
+
+
+def cases(backend, variant):
+    """Each listed tile with its shapes: less than one tile, and a few of them with a tail in every direction."""
+    target = backend.gpu.target
+    builds = [build for build in listed_builds(variant, target) if build.tile.loop == default_loop(target)]
+    assert builds
+    for build in builds:
+        tile = build.tile
+        yield tile, (3, 32, 48)
+        for split_k in {1, min(3, build.max_split_k)}:
+            yield dataclasses.replace(tile, split_k=split_k), (tile.m + 5, 2 * tile.n + 32, 3 * tile.k + 16)
+        if tile.loop == "wgmma":  # several tiles for each persistent block, and several laps of every ring
+            yield tile, (20 * tile.m - 3, 22 * tile.n - 32, 2192)
+
+
+def check_mode(backend, mode):
+    for tile, (m, n, k) in cases(backend, Variant.of_mode(mode)):
+        make = random_block_problem if mode == "fp8_block" else random_problem
+        problem = (
+            *make(m, n, k, torch.int8 if mode == "int8" else FP8, backend.device),
+            torch.randn(n).to(backend.device),
+        )
+        out = Guarded((m, n), torch.bfloat16, backend.device)
+        bimetal.gemm(*problem, out=out.tensor, config=tile, fast_accum=mode == "fp8_fast")
+        print(tile, m, n, k)
+        assert_gemm(out.check(), *problem, blocks=mode == "fp8_block", fast_accum=mode == "fp8_fast")
+
+
+def test_int8(backend):
+    check_mode(backend, "int8")
+
+
+@pytest.mark.needs("fp8")
+@pytest.mark.parametrize("mode", MODES[1:])
+def test_fp8(backend, mode):
+    check_mode(backend, mode)
+
+
+def test_zero_points_into_int8(backend):
+    for tile, (m, n, k) in cases(backend, Variant(torch.int8, "zero_point")):
+        problem = random_problem(m, n, k, torch.int8, backend.device)
+        options = {"a_zero_point": torch.randint(-128, 128, (m,)).int().to(backend.device), "out_scale": 9.0}
+        out = Guarded((m, n), torch.int8, backend.device)
+        bimetal.gemm(*problem, out=out.tensor, config=tile, **options)
+        print(tile, m, n, k)
+        assert_gemm(out.check(), *problem, **options)
+
+
+def test_shuffled_weights(backend):
+    for tile, (m, n, k) in cases(backend, Variant(torch.int8, shuffle_rows=32)):
+        a, b, a_scale, b_scale = random_problem(m, n, k, torch.int8, backend.device)
+        shuffled = b.view(n // 32, 32, k // 16, 16).transpose(1, 2).reshape(n, k)
+        out = Guarded((m, n), torch.float16, backend.device)
+        operands = Operands(a, shuffled, a_scale, b_scale, None, None, None, out.tensor, 1.0, 0.0)
+        run_gemm(operands, Options(config=tile, shuffle_rows=32))
+        print(tile, m, n, k)
+        assert_gemm(out.check(), a, b, a_scale, b_scale)
