@@ -1,13 +1,18 @@
-"""The compilers for AMD GPUs."""
+"""clang as a compiler for AMD GPUs, and the choice between it and hiprtc."""
 
+import os
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from bimetal.backends.amd_libraries import find_hiprtc, rocm_roots
 from bimetal.backends.errors import BackendError, CompileError
+from bimetal.backends.hiprtc import Hiprtc
 from bimetal.backends.targets import Target
+
+_CLANG_RELEASES = (22, 23, 21, 20)  # the tested one first
 
 
 class Clang:
@@ -17,7 +22,9 @@ class Clang:
 
     def __init__(self, program: str) -> None:
         self._program = program
-        banner = subprocess.run([program, "--version"], capture_output=True, text=True, check=True).stdout
+        banner = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+        if "clang version" not in banner:
+            raise BackendError(f"{program} is not clang")
         self.version = banner.splitlines()[0]
 
     def compile(self, source: str, headers: Mapping[str, str], target: Target, options: Sequence[str]) -> bytes:
@@ -34,7 +41,48 @@ class Clang:
             return (folder / "hsaco").read_bytes()
 
 
-def find_amd_compiler(target_name: str) -> Clang:
-    if program := shutil.which("clang-22"):
-        return Clang(program)
-    raise BackendError(f"compiling for {target_name} needs clang-22")
+def _find_clang() -> Clang:
+    in_rocm = [str(root / "llvm/bin/clang") for root in rocm_roots()]
+    for name in (*(f"clang-{major}" for major in _CLANG_RELEASES), *in_rocm, "clang"):
+        if program := shutil.which(name):
+            return Clang(program)
+    raise BackendError("clang was not found")
+
+
+def _find_hiprtc(target_name: str, library: Path | None = None) -> Hiprtc:
+    if (library := library or find_hiprtc()) is None:
+        raise BackendError("hiprtc was not found")
+    hiprtc = Hiprtc(library)
+    hiprtc.require_support(target_name)
+    return hiprtc
+
+
+def find_amd_compiler(target_name: str) -> Clang | Hiprtc:
+    """The one that BIMETAL_AMD_COMPILER names, else hiprtc if it knows the target, else clang."""
+    if choice := os.environ.get("BIMETAL_AMD_COMPILER"):
+        try:
+            return _chosen(choice, target_name)
+        except BackendError as error:
+            raise BackendError(f"BIMETAL_AMD_COMPILER is {choice!r}, but {error}") from error
+    faults = []
+    for choice in ("hiprtc", "clang"):
+        try:
+            return _chosen(choice, target_name)
+        except BackendError as error:
+            faults.append(str(error))
+    raise BackendError(
+        f"nothing can compile for {target_name}: {'; '.join(faults)}. Install a ROCm build of torch, or clang and lld "
+        "(apt install clang-22 lld-22), or set BIMETAL_BUNDLE to prebuilt kernels"
+    )
+
+
+def _chosen(choice: str, target_name: str) -> Clang | Hiprtc:
+    if choice == "hiprtc":
+        return _find_hiprtc(target_name)
+    if choice == "clang":
+        return _find_clang()
+    if (path := Path(choice).expanduser()).name.startswith("libhiprtc"):
+        return _find_hiprtc(target_name, path.absolute())
+    if program := shutil.which(str(path)):
+        return Clang(str(Path(program).absolute()))
+    raise BackendError("it must be hiprtc, clang, a clang program or the path of a libhiprtc.so")

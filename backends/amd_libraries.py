@@ -61,3 +61,16 @@ def hip_runtime() -> Any:
     if status:
         raise BackendError(f"hipInit failed: {status.name}")
     return hip
+
+
+def find_hiprtc() -> Path | None:
+    """torch's own if it has one, else that of a ROCm installation."""
+    if loaded := loaded_libraries("hiprtc"):
+        return Path(loaded[0])
+    folders = [Path(runtime).parent for runtime in loaded_libraries("amdhip64")]
+    folders += [root / "lib" for root in (Path(torch.__file__).parent, *rocm_roots())]
+    return next((path for folder in folders for path in sorted(folder.glob("libhiprtc.so*"))), None)
+
+
+def rocm_roots() -> list[Path]:
+    return [Path(root) for root in (os.environ.get("ROCM_PATH"), os.environ.get("ROCM_HOME"), "/opt/rocm") if root]
