@@ -45,6 +45,14 @@ def check_number(name: str, value: object, needed: str = "a number") -> None:
         raise TypeError(f"{name} is {type(value).__name__}; it must be {needed}")
 
 
+def check_integer(name: str, value: object, least: int, most: int | None = None) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} is {type(value).__name__}; it must be an integer")
+    if value < least or (most is not None and value > most):
+        needed = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} is {value}; it must be {needed}")
+
+
 def shape_error(name: str, tensor: Tensor, needed: str) -> ValueError:
     return ValueError(f"{name} has shape {list(tensor.shape)}; it must be {needed}")
 
