@@ -2,23 +2,41 @@
 
 from bimetal.backends.errors import BackendError, CompileError
 from bimetal.backends.module import Module
+from bimetal.backends.versions import compute_capability, cudnn_version, runtime_version
+from bimetal.ops.aiter import gemm_a8w8_asm
 from bimetal.ops.gemm import gemm
 from bimetal.ops.linear import conv1x1, linear
+from bimetal.ops.merge import merge_prefill_decode_output
 from bimetal.ops.plans import reload_configs
 from bimetal.ops.quantize import quantize, quantize_asymmetric
+from bimetal.ops.rng_state import AttentionBackend, get_rng_offset, populate_rng_state, set_rng_offset
+from bimetal.ops.segments import num_segments, num_segments_on_device
+from bimetal.ops.shuffle import shuffle_weight
 from bimetal.tiles.config import TileConfig
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AttentionBackend",
     "BackendError",
     "CompileError",
     "Module",
     "TileConfig",
+    "compute_capability",
     "conv1x1",
+    "cudnn_version",
     "gemm",
+    "gemm_a8w8_asm",
+    "get_rng_offset",
     "linear",
+    "merge_prefill_decode_output",
+    "num_segments",
+    "num_segments_on_device",
+    "populate_rng_state",
     "quantize",
     "quantize_asymmetric",
     "reload_configs",
+    "runtime_version",
+    "set_rng_offset",
+    "shuffle_weight",
 ]

@@ -2,10 +2,15 @@
 
 import argparse
 import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import torch
 
 from bimetal.backends.selector import best_device, find_gpu
 from bimetal.backends.targets import Target, find_target
 from bimetal.cli.options import positive
+from bimetal.tiles.aiter import MAX_SPLIT_K, WEIGHT_LAYOUT, AiterCall, select_object
 from bimetal.tiles.build import Build
 from bimetal.tiles.config import MODES, Shape, Variant
 from bimetal.tiles.cost import count_tiles
@@ -22,6 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", help="such as sm_89 or gfx942 (default: this machine's GPU)")
     parser.add_argument("--processors", type=positive, help="SMs or compute units (default: the chip's)")
     parser.add_argument("--batch", type=positive, default=1, help="how many weights a batched call has")
+    aiter = parser.add_argument_group("gemm_a8w8_asm")
+    aiter.add_argument("--aiter", action="store_true", help="explain a gemm_a8w8_asm call instead of a gemm call")
+    aiter.add_argument("--split-k", type=int, choices=range(MAX_SPLIT_K + 1), metavar="LOG2", help="its splitK")
+    aiter.add_argument("--sub-m", type=positive, help="its sub_m")
+    aiter.add_argument("--sub-n", type=positive, help="its sub_n")
 
 
 def _chip(arch: str | None) -> tuple[Target, str]:
@@ -43,23 +53,48 @@ def _blocks(build: Build, shape: Shape) -> str:
     return f"{tiles}, one per tile"
 
 
+def _kernel_lines(shape: Shape, variant: Variant, target: Target) -> Iterable[tuple[str, object]]:
+    choice = select_tile(shape, variant, target)
+    yield "tile", choice.build.tile
+    yield "chosen by", choice.reason
+    yield "threads", f"{choice.build.threads} per block"
+    yield "shared memory", f"{choice.build.shared_bytes} of {target.shared_bytes} bytes"
+    yield "blocks", _blocks(choice.build, shape)
+
+
+def _aiter_lines(shape: Shape, settings: dict[str, Any], target: Target) -> Iterable[tuple[str, object]]:
+    m, n, k, _ = shape
+    if n % WEIGHT_LAYOUT[0]:
+        raise ValueError(f"N is {n}; with --aiter it must be a multiple of {WEIGHT_LAYOUT[0]}")
+    choice = select_object(AiterCall(m, n, k, (k, k, 2 * n), **settings), target)
+    yield "runs", f"AITER's {choice.gemm.file}" if choice.gemm else "bimetal's kernel, on the shuffled weight"
+    for index, reason in enumerate(choice.reasons):
+        yield "" if index else "because", reason
+    if choice.gemm is None:
+        yield from _kernel_lines(shape, Variant(torch.int8, shuffle_rows=WEIGHT_LAYOUT[0]), target)
+
+
 def run(arguments: argparse.Namespace) -> int:
     target, origin = _chip(arguments.arch)
     target = dataclasses.replace(target, processors=arguments.processors or target.processors)
     if arguments.dtype != "int8" and not target.fp8_types:
         raise ValueError(f"--dtype is {arguments.dtype}, but {target.name} has no FP8 matrix units; use int8")
     shape = Shape(arguments.m, arguments.n, arguments.k, arguments.batch)
-    choice = select_tile(shape, Variant.of_mode(arguments.dtype), target)
-    build = choice.build
-    lines = {
-        "problem": f"M={shape.m} N={shape.n} K={shape.k} batch={shape.batch}, {arguments.dtype}",
-        "chip": f"{target.name} with {target.processors} processors ({origin})",
-        "tile": build.tile,
-        "chosen by": choice.reason,
-        "threads": f"{build.threads} per block",
-        "shared memory": f"{build.shared_bytes} of {target.shared_bytes} bytes",
-        "blocks": _blocks(build, shape),
+    settings = {
+        name: value for name in ("split_k", "sub_m", "sub_n") if (value := getattr(arguments, name)) is not None
     }
-    for label, text in lines.items():
+    if settings and not arguments.aiter:
+        raise ValueError("--split-k, --sub-m and --sub-n describe a gemm_a8w8_asm call; add --aiter")
+    if arguments.aiter and (arguments.dtype, shape.batch) != ("int8", 1):
+        raise ValueError(f"--dtype is {arguments.dtype} and --batch is {shape.batch}; --aiter takes int8 and 1")
+    lines: list[tuple[str, object]] = [
+        ("problem", f"M={shape.m} N={shape.n} K={shape.k} batch={shape.batch}, {arguments.dtype}"),
+        ("chip", f"{target.name} with {target.processors} processors ({origin})"),
+    ]
+    if arguments.aiter:
+        lines += _aiter_lines(shape, settings, target)
+    else:
+        lines += _kernel_lines(shape, Variant.of_mode(arguments.dtype), target)
+    for label, text in lines:
         print(f"{label:<14} {text}")
     return 0
