@@ -1,7 +1,14 @@
+# Nothing here has been timed. The rates are the data sheet's for an MI355X, at 2.4 GHz,
+# but for load_bytes, an estimate of 32 bytes a clock from L2 to each compute unit.
 version: 1
 arch: gfx950
-rates: {multiply_adds: 4000000, load_bytes: 60000, memory_bytes: 4000000}
+rates: {multiply_adds: 9800000, load_bytes: 77000, memory_bytes: 8000000}
 candidates:
-  - tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 1}
+  - tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 2}
   - tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 2}
-  - tile: {loop: mma, m: 128, n: 128, k: 128, warps_m: 2, warps_n: 4, stages: 1}
+  - tile: {loop: mma, m: 128, n: 128, k: 128, warps_m: 2, warps_n: 2, stages: 2}
+  - tile: {loop: mma, m: 256, n: 128, k: 128, warps_m: 4, warps_n: 2, stages: 2}
+  - dtype: [fp8, fp8_fast]
+    tile: {loop: mma, m: 256, n: 192, k: 128, warps_m: 4, warps_n: 2, stages: 2}
+  - dtype: [int8]
+    tile: {loop: mma, m: 256, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 2}

@@ -1,7 +1,7 @@
 // MFMA for hip/gemm/register_pipeline.h: gfx90a, gfx942 and gfx950.
 #pragma once
 
-#include "hip/arch/copier.h"
+#include "hip/arch/feed.h"
 
 namespace bimetal {
 

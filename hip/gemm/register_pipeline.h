@@ -1,8 +1,16 @@
 // The K loop for matrix instructions that take their operands from registers: mma.sync, MFMA and WMMA.
 // A block takes one tile, and every warp both loads and multiplies.
 //
-// An architecture supplies a Copier, which moves 16-byte chunks from global to shared memory, and an Atom, its
-// matrix instruction seen as a 16x16 product:
+// A step is multiplied in pieces, each of them one patch of the warp's share by one pass along K. An architecture
+// supplies a Feed, which keeps the stages full:
+//   Feed(args, work, stages), fill_first_stage()
+//                              the start, around other work that can overlap the first loads
+//   await(step)                returns when every warp may read the step's stage
+//   end_other_loads()          follows any global loads that the loop makes itself
+//   reads_before(piece)        how many pieces must be in registers before this one is multiplied
+//   beside<piece>(step, multiply)
+//                              calls multiply(), with whatever copying should overlap it
+// and an Atom, its matrix instruction seen as a 16x16 product:
 //   kK, kReads                 the bytes of K that it takes, and the 16-byte reads per lane and operand
 //   token_source(lane), weight_source(lane)
 //                              the row and chunk that a lane reads first. Both operands permute K alike, if at all
@@ -18,6 +26,7 @@
 
 #if !defined(__HIP__)
 #include "cuda/sm80.cuh"
+#include "hip/gemm/async_feed.h"
 #elif defined(__GFX9__)
 #include "hip/arch/cdna.h"
 #else
@@ -27,7 +36,6 @@
 namespace bimetal {
 
 constexpr int kWarpM = kTileM / kWarpsM;
-constexpr int kChunksPerRow = kTileK / 16;
 
 struct Layout {
   static constexpr int kAtoms = kWarpN / 16;
@@ -43,67 +51,8 @@ struct Layout {
   }
 };
 
-// Where a chunk lies in a stage. The XOR puts the same chunk of 8 adjacent rows in 8 different sets of banks.
-BIMETAL_INLINE u32 swizzled(u32 row, u32 chunk) {
-  const u32 key = kChunksPerRow >= 8 ? row % 8 : row * kChunksPerRow / 8 % kChunksPerRow;
-  return row * kTileK + (chunk ^ key) * 16;
-}
-
-// One thread's part in loading kRows rows of an operand. Rows past the edge repeat the last one and are never stored.
-template <int kRows, int kShuffle>
-class OperandLoader {
- public:
-  BIMETAL_INLINE OperandLoader(const Matrix& matrix, int batch, int first_row, int rows) {
-    // A shuffled tile starts at a multiple of kShuffle rows, where both layouts agree.
-    base_ = static_cast<const u8*>(matrix.data) + batch * matrix.batch_stride + first_row * matrix.stride;
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      const u32 row = lesser(own_row(i), rows - 1), in_group = row % kInterleave;
-      offsets_[i] = (row - in_group) * u32(matrix.stride) + (own_chunk() * kInterleave + in_group) * 16;
-    }
-  }
-
-  BIMETAL_INLINE void start(u8* stage, int k, int k_end) {
-    const u8* from = base_ + i64(k) * kInterleave;
-    if (k + kTileK <= k_end) {
-      for_each_copy([&](int i, u32 to) { copiers_[i].start(stage + to, from + offsets_[i]); });
-    } else {
-      const int bytes = lesser(greater(k_end - k - own_chunk() * 16, 0), 16);
-      for_each_copy(
-          [&](int i, u32 to) { copiers_[i].start_partial(stage + to, bytes ? from + offsets_[i] : base_, bytes); });
-    }
-  }
-
-  BIMETAL_INLINE void finish(u8* stage) {
-    for_each_copy([&](int i, u32 to) { copiers_[i].finish(stage + to); });
-  }
-
- private:
-  static constexpr int kRowsPerCopy = kTileThreads / kChunksPerRow, kCopies = ceil_div(kRows, kRowsPerCopy);
-  static constexpr int kInterleave = greater(kShuffle, 1);
-
-  static BIMETAL_INLINE int own_row(int i) { return threadIdx.x / kChunksPerRow + i * kRowsPerCopy; }
-  static BIMETAL_INLINE int own_chunk() { return threadIdx.x % kChunksPerRow; }
-
-  template <class Copy>
-  static BIMETAL_INLINE void for_each_copy(Copy copy) {
-    static_assert(kRowsPerCopy % 8 == 0, "a thread's rows must share their swizzle");
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i)
-      if ((i + 1) * kRowsPerCopy <= kRows || own_row(i) < kRows)
-        copy(i, swizzled(own_row(0), own_chunk()) + i * kRowsPerCopy * kTileK);
-  }
-
-  const u8* base_;
-  u32 offsets_[kCopies];
-  Copier copiers_[kCopies];
-};
-
 class Pipeline {
   using Window = Accumulators<Layout>::Window;
-  struct alignas(128) Stage {
-    u8 tokens[kTileM * kTileK], weights[kTileN * kTileK];
-  };
 
  public:
   static constexpr int kThreads = kTileThreads;
@@ -130,36 +79,19 @@ class Pipeline {
   }
 
   BIMETAL_INLINE const TileCoefficients& multiply(const Work& work, Accumulators<Layout>& accumulators) {
-    OperandLoader<kTileM, 0> tokens(args_.a, work.batch, work.corner.row, work.size.row);
-    OperandLoader<kTileN, kShuffleRows> weights(args_.b, work.batch, work.corner.col, work.size.col);
-    const auto start_loading = [&](u32 step) {
-      if (step < u32(work.steps)) {
-        Stage& stage = shared_.stages[step % kStages];
-        tokens.start(stage.tokens, (work.first_step + step) * kTileK, args_.k);
-        weights.start(stage.weights, (work.first_step + step) * kTileK, args_.k);
-      }
-      Copier::end_step();
-    };
-
-#pragma unroll
-    for (int step = 0; step < Copier::kStepsAhead; ++step) start_loading(step);
+    Feed<kPieces> feed(args_, work, shared_.stages);
     shared_.coefficients.load<kTileWarps>(args_, work, accumulators.warp);
+    feed.fill_first_stage();
     accumulators.clear();
     WeightSums<kThreads> weight_sums;
 
     u32 step = 0;
     do {
-      Stage& stage = shared_.stages[step % kStages];
-      if (kStages == 1) __syncthreads();  // with more, the last step's barrier has freed this stage
       const int first_group = refresh_scales(shared_.window, work, step);
-      tokens.finish(stage.tokens);
-      weights.finish(stage.weights);
-      Copier::await_oldest_step();
-      __syncthreads();
-      start_loading(step + Copier::kStepsAhead);
-      if constexpr (kHasZeroPoint) weight_sums.add<kTileK>(stage.weights, threadIdx.x);
-#pragma unroll
-      for (int k = 0; k < kTileK; k += kPassK) multiply_pass(stage, k, first_group + k / kGroupK, accumulators);
+      feed.await(step);
+      if constexpr (kHasZeroPoint) weight_sums.add<kTileK>(shared_.stages[step % kStages].weights, threadIdx.x);
+      Fragments fragments;
+      multiply_from<0>(step, first_group, feed, fragments, accumulators);
     } while (++step < u32(work.steps));
 
     if constexpr (Atom::kSumFactor != 1) {
@@ -179,6 +111,12 @@ class Pipeline {
  private:
   // A pass holds its weights in registers and walks down the tokens, so promotion needs only one patch of partial sums.
   static constexpr int kPassK = kPromotes ? lesser(kTileK, kGroupK) : Atom::kK, kPassAtoms = kPassK / Atom::kK;
+  static constexpr int kPasses = kTileK / kPassK, kPieces = kPasses * Layout::kPatches;
+
+  // A whole step's, but each has registers only from its read to its last use.
+  struct Fragments {
+    Atom::Chunk weights[kPasses][kPassAtoms][Layout::kAtoms][Atom::kReads], tokens[kPieces][kPassAtoms][Atom::kReads];
+  };
 
   // Returns the place in the window of the step's first group.
   template <class Scales>
@@ -187,42 +125,64 @@ class Pipeline {
       if (step % Scales::kSteps == 0) {
         __syncthreads();
         window.template load<kThreads>(args_, work, step, threadIdx.x);
+        Feed<kPieces>::end_other_loads();
       }
       return step % Scales::kSteps * (kTileK / kGroupK);
     }
     return 0;
   }
 
-  static BIMETAL_INLINE void read_fragment(Atom::Chunk (&fragment)[Atom::kReads], const u8* rows, Point source, int k) {
+  // Rows that are 16 apart share their swizzle, so `down` becomes a constant in the instruction.
+  static BIMETAL_INLINE void read_fragment(Atom::Chunk (&fragment)[Atom::kReads], const u8* rows, Point source,
+                                           int down, int k) {
 #pragma unroll
-    for (int i = 0; i < Atom::kReads; ++i)
-      fragment[i] = Atom::read(rows + swizzled(source.row, source.col + (k + i * Atom::kK / Atom::kReads) / 16));
+    for (int i = 0; i < Atom::kReads; ++i) {
+      const int chunk = (k + i * Atom::kK / Atom::kReads) / 16;
+      fragment[i] = Atom::read(rows + swizzled(source.row, source.col + chunk) + down * kTileK);
+    }
   }
 
-  BIMETAL_INLINE void multiply_pass(const Stage& stage, int k, int group, Accumulators<Layout>& accumulators) {
-    const Point corner = Layout::corner(accumulators.warp, 0);
-    Atom::Chunk weights[kPassAtoms][Layout::kAtoms][Atom::kReads];
+  static BIMETAL_INLINE void read_piece(int piece, const Stage& stage, int warp, Fragments& fragments) {
+    const int pass = piece / Layout::kPatches, patch = piece % Layout::kPatches;
+    const Point corner = Layout::corner(warp, 0);
+#pragma unroll
+    for (int along_k = 0; along_k < kPassAtoms; ++along_k) {
+      const int k = pass * kPassK + along_k * Atom::kK;
+      read_fragment(fragments.tokens[piece][along_k], stage.tokens + corner.row * kTileK,
+                    Atom::token_source(lane_index()), 16 * patch, k);
+      if (patch > 0) continue;
+#pragma unroll
+      for (int atom = 0; atom < Layout::kAtoms; ++atom)
+        read_fragment(fragments.weights[pass][along_k][atom], stage.weights + corner.col * kTileK,
+                      Atom::weight_source(lane_index()), 16 * atom, k);
+    }
+  }
+
+  BIMETAL_INLINE void multiply_piece(int piece, int first_group, const Fragments& fragments,
+                                     Accumulators<Layout>& accumulators) {
+    const int pass = piece / Layout::kPatches, patch = piece % Layout::kPatches;
+    Sum partial[Layout::kValues] = {};
+    Sum* sums = kPromotes ? partial : accumulators.sums + patch * Layout::kValues;
 #pragma unroll
     for (int i = 0; i < kPassAtoms * Layout::kAtoms; ++i) {
       const int along_k = i / Layout::kAtoms, atom = i % Layout::kAtoms;
-      read_fragment(weights[along_k][atom], stage.weights + (corner.col + 16 * atom) * kTileK,
-                    Atom::weight_source(lane_index()), k + along_k * Atom::kK);
+      Atom::multiply(sums + atom * Atom::kValues, fragments.tokens[piece][along_k],
+                     fragments.weights[pass][along_k][atom]);
     }
+    if constexpr (kPromotes)
+      accumulators.promote(patch, partial, accumulators.factors(patch, shared_.window, first_group + pass));
+  }
+
+  template <int kPiece>
+  BIMETAL_INLINE void multiply_from(u32 step, int first_group, Feed<kPieces>& feed, Fragments& fragments,
+                                    Accumulators<Layout>& accumulators) {
+    constexpr int kRead = kPiece == 0 ? 0 : Feed<kPieces>::reads_before(kPiece - 1);
+    constexpr int kNeeded = Feed<kPieces>::reads_before(kPiece);
 #pragma unroll
-    for (int patch = 0; patch < Layout::kPatches; ++patch) {
-      Sum partial[Layout::kValues] = {};
-      Sum* sums = kPromotes ? partial : accumulators.sums + patch * Layout::kValues;
-#pragma unroll
-      for (int along_k = 0; along_k < kPassAtoms; ++along_k) {
-        Atom::Chunk tokens[Atom::kReads];
-        read_fragment(tokens, stage.tokens + (corner.row + 16 * patch) * kTileK, Atom::token_source(lane_index()),
-                      k + along_k * Atom::kK);
-#pragma unroll
-        for (int atom = 0; atom < Layout::kAtoms; ++atom)
-          Atom::multiply(sums + atom * Atom::kValues, tokens, weights[along_k][atom]);
-      }
-      if constexpr (kPromotes) accumulators.promote(patch, partial, accumulators.factors(patch, shared_.window, group));
-    }
+    for (int piece = kRead; piece < kNeeded; ++piece)
+      read_piece(piece, shared_.stages[step % kStages], accumulators.warp, fragments);
+    feed.template beside<kPiece>(step, [&] { multiply_piece(kPiece, first_group, fragments, accumulators); });
+    if constexpr (kPiece + 1 < kPieces) multiply_from<kPiece + 1>(step, first_group, feed, fragments, accumulators);
   }
 
   const GemmArgs& args_;
