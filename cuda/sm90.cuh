@@ -34,41 +34,49 @@ struct Layout {
   static BIMETAL_INLINE constexpr Point offset(int i) { return {i / 2 % 2 * 8, i / 4 * 8 + i % 2}; }
 };
 
-// Split-K slices meet in the shared memory of a cluster, whose blocks each finish some of the patches.
+// Split-K slices meet in the shared memory of a cluster. The patches are dealt to its blocks in turn, and each warp
+// sends its sums to the same warp of the block that owns them.
 class ClusterExchange {
  public:
-  BIMETAL_INLINE ClusterExchange(void* stages, int slice, int slices)
-      : outbox_(static_cast<SumPack*>(stages)), slice_(slice), slices_(slices) {}
+  static constexpr int kPatchPacks = 16 * Layout::kPatchCols / 4, kMostSlices = 8;
+  static constexpr int kInboxBytes = (kTileM * kTileN / 4 + (kMostSlices - 1) * kPatchPacks) * sizeof(SumPack);
 
-  BIMETAL_INLINE SumPack* outbox() const {
-    sync_consumers<kTileThreads>();  // other warps may still be reading the stages
-    return outbox_;
+  BIMETAL_INLINE ClusterExchange(void* stages, Barrier& arrived, u32 slice, Divisor slices)
+      : inbox_(static_cast<SumPack*>(stages)), arrived_(arrived), slice_(slice), slices_(slices) {}
+
+  // The inboxes are the stages, so every block must have left its K loop.
+  BIMETAL_INLINE void open() const { sync_cluster(); }
+
+  BIMETAL_INLINE void write(u32 patch, int pack, SumPack sums) {
+    send_to_block(patch % slices_, &at(slice_, patch, pack), bit_cast<Pack<u32, 4>>(sums), arrived_);
+    if (owns(patch)) ++own_packs_;
   }
 
+  // No block exits before all that is sent to it has arrived.
   BIMETAL_INLINE bool meet() const {
-    sync_cluster();
-    return true;
+    const u32 bytes = __reduce_add_sync(~0u, own_packs_) * slices_.value * sizeof(SumPack);
+    if (lane_index() == 0) arrived_.arrive_expecting(bytes);
+    arrived_.await(0);
+    return bytes > 0;
   }
 
-  BIMETAL_INLINE bool owns(u32 warp, u32 patch) const { return (warp + patch) % slices_ == slice_; }
-
-  BIMETAL_INLINE SumPack read(int slice, int index) const {
-    Pack<u32, 4> words;
-    asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
-                 : "r"(address_in_block(outbox_ + index, slice))
-                 : "memory");
-    return bit_cast<SumPack>(words);
-  }
+  BIMETAL_INLINE bool owns(u32 patch) const { return patch % slices_ == slice_; }
+  BIMETAL_INLINE SumPack read(int slice, u32 patch, int pack) const { return at(slice, patch, pack); }
 
  private:
-  SumPack* outbox_;
-  u32 slice_, slices_;
+  BIMETAL_INLINE SumPack& at(int slice, u32 patch, int pack) const {
+    return inbox_[(patch - patch % slices_ + slice) * kPatchPacks + pack];
+  }
+
+  SumPack* inbox_;
+  Barrier& arrived_;
+  u32 slice_, own_packs_ = 0;
+  Divisor slices_;
 };
 
 class Pipeline {
   using Window = Accumulators<Layout>::Window;
-  static constexpr int kWindows = 2;
+  static constexpr int kWindows = 2, kStoreBufferBytes = 16 * Layout::kPatchCols * 2;
 
  public:
   static constexpr int kThreads = (kConsumerWarps + 1 + kScaleWarps) * kWarpSize;
@@ -79,30 +87,34 @@ class Pipeline {
     // wgmma always reads 64 tokens. In a shorter tile it reads on into whatever follows, and those rows are dropped.
     u8 tokens[kStages][kGroupsPerStep][kTileM * kGroupK];
     u8 weights[kStages][kGroupsPerStep][kTileN * kGroupK];
-    u8 store_buffers[greater(kConsumerWarps * kStoreBuffers * 16 * Layout::kPatchCols * 2, 16)];
+    u8 store_buffers[greater(kConsumerWarps * kStoreBuffers * kStoreBufferBytes, 16)];
     TileCoefficients coefficients[kTeams];
     Window windows[kWindows];
     Ring<kStages> stage_ring;
     Ring<kTeams> coefficient_ring;
     Ring<kWindows> window_ring;
-    Barrier turns[kTeams];
+    Barrier turns[kTeams], slices_arrived[kTileWarps];
   };
   static_assert(sizeof(Shared::weights) >= (kComputedM - kTileM) * kGroupK);
-  static_assert(!kCanSplitK || sizeof(Shared::tokens) + sizeof(Shared::weights) >= kPacksPerSlice * sizeof(SumPack));
+  static_assert(!kCanSplitK || sizeof(Shared::tokens) + sizeof(Shared::weights) >= Exchange::kInboxBytes);
 
   BIMETAL_INLINE Pipeline(const GemmArgs& args, Shared& shared) : args_(args), shared_(shared), warp_(warp_index()) {
-    if (!(args.lab & 1)) allow_next_kernel();
     if (warp_ == kConsumerWarps) {
-      if (lane_index() == 0) prefetch_tensor_map(args.a_map), prefetch_tensor_map(args.b_map);
-    } else if (warp_ == 0) {
+      if (elect_one()) prefetch();
+    } else if (warp_ == 0 && elect_one()) {
       shared.stage_ring.init(1, (kTileWarps + (kHasZeroPoint ? kScaleWarps : 0)) * kMulticast);
+      Barrier::publish_inits();
+    } else if (warp_ == 1 && elect_one()) {
       shared.coefficient_ring.init(kScaleWarps, kTileWarps);
-      shared.window_ring.init(kScaleWarps, kTileWarps);
-      if (lane_index() < kTeams) shared.turns[lane_index()].init(kTileWarps);
+      if (kHasBlockScales) shared.window_ring.init(kScaleWarps, kTileWarps);
+      if (kTeams > 1)
+        for (Barrier& turn : shared.turns) turn.init(kTileWarps);
+      if (kCanSplitK)
+        for (Barrier& arrived : shared.slices_arrived) arrived.init(1);
       Barrier::publish_inits();
     }
     __syncthreads();
-    if (kMulticast > 1) sync_cluster_relaxed();
+    if (kMulticast > 1) sync_cluster();
   }
 
   template <class Compute>
@@ -110,14 +122,14 @@ class Pipeline {
     // 12 warps start with 168 registers each, too few for the widest sums. The feeding warps give theirs up.
     constexpr bool kMovesRegisters = kConsumerWarps == 8 && BIMETAL_BLOCKS_PER_SM == 1 && kSumRegisters > 64;
     if (warp_ >= kConsumerWarps) {
-      if (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      if (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
       if (warp_ > kConsumerWarps) {
         feed_scales();
       } else if (elect_one()) {
         feed_operands();
       }
     } else {
-      if (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      if (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
       consume(compute);
     }
   }
@@ -126,7 +138,7 @@ class Pipeline {
     // The turn also keeps a team from waiting on a stage two laps early, when the parity would mislead it.
     if (kTeams > 1) shared_.turns[team()].await(coefficient_.lap ^ (team() == 0));
     if constexpr (kPromotes) {
-      multiply_and_promote(work, accumulators, shared_.windows);
+      multiply_and_promote(work, accumulators);
     } else {
       multiply_in_place(work, accumulators);
     }
@@ -134,22 +146,30 @@ class Pipeline {
     return shared_.coefficients[team()];
   }
 
-  BIMETAL_INLINE Exchange exchange(const Work& work) { return {shared_.tokens, work.slice, args_.split_k}; }
+  BIMETAL_INLINE Exchange exchange(const Work& work) {
+    return {shared_.tokens, shared_.slices_arrived[warp_ % kTileWarps], u32(work.slice), args_.split_k};
+  }
 
   // Through the copy engine where possible: the warp moves on to its next tile while the results drain.
-  BIMETAL_INLINE void store(const Work& work, const Patch<Layout>& patch) {
-    if (kStoreBuffers == 0 || !args_.has_out_map) return patch.store();
-    u8* buffer = shared_.store_buffers +
-                 (warp_ * kStoreBuffers + stores_++ % greater(kStoreBuffers, 1)) * 16 * Layout::kPatchCols * 2;
-    await_stores<greater(kStoreBuffers - 1, 0)>();
-    __syncwarp();
-    visit_type(args_.out_dtype, [&](auto type) {
-      if constexpr (kStoreBuffers > 0 && sizeof(type) <= 2) write_box<decltype(type)>(buffer, patch);
-    });
-    publish_to_copy_engine();
-    __syncwarp();
-    const Point corner = work.corner + patch.corner;
-    if (elect_one()) store_box(args_.out_map, {corner.col, corner.row, work.batch}, buffer);
+  template <Epilogue kEpilogue>
+  BIMETAL_INLINE void store(const Work& work, const Patch<Layout, kEpilogue>& patch) {
+    if constexpr (kStoreBuffers > 0) {
+      if (kEpilogue != Epilogue::kGeneral || args_.has_out_map) {
+        u8* box =
+            shared_.store_buffers + (warp_ * kStoreBuffers + stores_++ % greater(kStoreBuffers, 1)) * kStoreBufferBytes;
+        await_stores<kStoreBuffers - 1>();
+        __syncwarp();
+        patch.visit_out_type([&](auto type) {
+          if constexpr (sizeof(type) <= 2) write_box<decltype(type)>(box, patch.values);
+        });
+        publish_to_copy_engine();
+        __syncwarp();
+        const Point corner = work.corner + patch.corner;
+        if (elect_one()) store_box(args_.out_map, {corner.col, corner.row, work.batch}, box);
+        return;
+      }
+    }
+    patch.store();
   }
 
  private:
@@ -161,58 +181,73 @@ class Pipeline {
   BIMETAL_INLINE int team() const { return kTeams > 1 ? warp_ / kTileWarps : 0; }
   static BIMETAL_INLINE u32 member() { return kMulticast > 1 ? rank_in_cluster() : 0; }
 
-  // A split launch has a block for every piece of work, so the stages are free for the exchange.
+  // Calls visit(work, whether it is the last). A split launch has a block for every piece of work.
   template <class Visit>
   BIMETAL_INLINE void for_own_work(int first, int every, Visit visit) const {
     const int clusters = gridDim.x / kMulticast;
-    int index = blockIdx.x / kMulticast + first * clusters;
-    if (index >= args_.work_count) return;
-    Work work = find_work(args_, index, member());
-    await_previous_kernel();
-    if (args_.lab & 1) allow_next_kernel();
-    while (true) {
-      visit(work);
-      if ((index += every * clusters) >= args_.work_count) return;
-      work = find_work(args_, index, member());
-    }
+#pragma unroll 1
+    for (int index = blockIdx.x / kMulticast + first * clusters; index < args_.work_count; index += every * clusters)
+      visit(find_work(args_, index, member()), index + every * clusters >= args_.work_count);
+  }
+
+  // Under multicast, a block loads its part of the shared operand for the whole cluster.
+  static BIMETAL_INLINE int token_part() { return kClusterN > 1 ? member() * (kTileM / kClusterN) : 0; }
+  static BIMETAL_INLINE int weight_part() { return kClusterM > 1 ? member() * (kTileN / kClusterM) : 0; }
+
+  BIMETAL_INLINE BoxCorner token_box(const Work& work, int k) const {
+    return {k, work.corner.row + token_part(), args_.a.batch_stride ? work.batch : 0};
+  }
+
+  // A shuffled weight's box is [8 chunks of K][the tile's rows][16 bytes], so multicast divides the chunks instead.
+  BIMETAL_INLINE BoxCorner weight_box(const Work& work, int k) const {
+    if (kShuffleRows) return {0, work.corner.col / greater(kShuffleRows, 1), k / 16 + weight_part() * 8 / kTileN};
+    return {k, work.corner.col + weight_part(), args_.b.batch_stride ? work.batch : 0};
+  }
+
+  // Keeps memory busy between the previous kernel's last load and this one's first. That kernel may still be writing
+  // the weight, but asking L2 for it is safe even so, since L2 is coherent.
+  BIMETAL_INLINE void prefetch() const {
+    prefetch_tensor_map(args_.b_map);
+    prefetch_tensor_map(args_.a_map);
+    if (kStoreBuffers > 0 && args_.has_out_map) prefetch_tensor_map(args_.out_map);
+    const Work work = find_work(args_, blockIdx.x / kMulticast, member());
+    if (work.corner.row >= kTileM * kClusterM) return;
+    const int first = work.first_step * kTileK;
+    const int end = lesser(first + lesser(work.steps, args_.prefetch_steps) * kTileK, args_.k);
+#pragma unroll 1
+    for (int k = first; k < end; k += kGroupK) prefetch_box(args_.b_map, weight_box(work, k));
   }
 
   BIMETAL_INLINE void feed_operands() {
-    // Under multicast a block loads its part of the shared operand for the whole cluster.
-    constexpr int kOwnTokens = kTileM / kClusterN, kOwnWeights = kTileN / kClusterM;
-    const int token_part = kClusterN > 1 ? member() * kOwnTokens : 0;
-    const int weight_part = kClusterM > 1 ? member() * kOwnWeights : 0;
-    const u64 token_policy = cache_policy(false),
-              weight_policy = cache_policy(args_.m <= kTileM * kClusterM && !(args_.lab & 2));
-
-    for_own_work(0, 1, [&](const Work& work) {
-      const int a_batch = args_.a.batch_stride ? work.batch : 0, b_batch = args_.b.batch_stride ? work.batch : 0;
+    const bool reads_weights_once = args_.m <= kTileM && !(args_.lab & 2);
+    for_own_work(0, 1, [&](const Work& work, bool is_last) {
 #pragma unroll 1
-      for (int step = work.first_step; step < work.first_step + work.steps; ++step, stage_.advance()) {
+      for (int step = 0; step < work.steps; ++step, stage_.advance()) {
+        if (step == 0) await_previous_kernel();  // only here, so that all the arithmetic above overlaps it
+        // Any earlier, the next kernel's prefetch would only queue ahead of this one's loads.
+        if (is_last && work.steps - step <= args_.lead_steps) allow_next_kernel();
         shared_.stage_ring.await_emptied(stage_);
         Barrier& filled = shared_.stage_ring.filled[stage_.slot];
         filled.arrive_expecting(args_.step_bytes);
 #pragma unroll
         for (int group = 0; group < kGroupsPerStep; ++group) {
-          const int k = step * kTileK + group * kGroupK;
-          // A shuffled weight's box is [8 chunks of K][the tile's rows][16 bytes], and multicast halves the chunks.
-          const BoxCorner weights =
-              kShuffleRows ? BoxCorner{0, work.corner.col / greater(kShuffleRows, 1), k / 16 + weight_part * 8 / kTileN}
-                           : BoxCorner{k, work.corner.col + weight_part, b_batch};
-          load_box<kClusterM>(shared_.weights[stage_.slot][group] + weight_part * kGroupK, args_.b_map, weights, filled,
-                              weight_policy);
-          load_box<kClusterN>(shared_.tokens[stage_.slot][group] + token_part * kGroupK, args_.a_map,
-                              {k, work.corner.row + token_part, a_batch}, filled, token_policy);
+          const int k = (work.first_step + step) * kTileK + group * kGroupK;
+          load_box<kClusterM>(shared_.weights[stage_.slot][group] + weight_part() * kGroupK, args_.b_map,
+                              weight_box(work, k), filled, reads_weights_once);
+          load_box<kClusterN>(shared_.tokens[stage_.slot][group] + token_part() * kGroupK, args_.a_map,
+                              token_box(work, k), filled);
         }
       }
     });
+    allow_next_kernel();
   }
 
   BIMETAL_INLINE void feed_scales() {
     const int thread = threadIdx.x - (kConsumerWarps + 1) * kWarpSize;
-    for_own_work(0, 1, [&](const Work& work) {
+    for_own_work(0, 1, [&](const Work& work, bool) {
+      await_previous_kernel();
       WeightSums<kScaleWarps * kWarpSize> weight_sums;
-      if constexpr (kHasBlockScales) feed_windows(work, shared_.windows, thread);
+      if constexpr (kHasBlockScales) feed_windows(work, thread);
       if constexpr (kHasZeroPoint) {
         for (int step = 0; step < work.steps; ++step, stage_.advance()) {
           shared_.stage_ring.await_filled(stage_);
@@ -231,11 +266,10 @@ class Pipeline {
     });
   }
 
-  template <class Scales>
-  BIMETAL_INLINE void feed_windows(const Work& work, Scales* windows, int thread) {
-    for (int step = 0; step < work.steps; step += Scales::kSteps, window_.advance()) {
+  BIMETAL_INLINE void feed_windows(const Work& work, int thread) {
+    for (int step = 0; step < work.steps; step += Window::kSteps, window_.advance()) {
       shared_.window_ring.await_emptied(window_);
-      windows[window_.slot].template load<kScaleWarps * kWarpSize>(args_, work, step, thread);
+      shared_.windows[window_.slot].load<kScaleWarps * kWarpSize>(args_, work, step, thread);
       shared_.window_ring.filled[window_.slot].arrive_as_warp();
     }
   }
@@ -243,7 +277,7 @@ class Pipeline {
   template <class Compute>
   BIMETAL_INLINE void consume(Compute compute) {
     static_assert(kTeams == 1 || !kPromotes, "promotion needs two warpgroups at the matrix units at once");
-    if (args_.prefetch_bytes) prefetch_weights();
+    // These warps need not await the previous kernel: all that they read or write follows loads that did.
     // Teams never split K, so all their tiles have this many steps.
     const int other_teams_steps = ceil_div(args_.k, kTileK);
     if (team() == 1) stage_.skip(other_teams_steps);
@@ -251,7 +285,7 @@ class Pipeline {
 
     Accumulators<Layout> accumulators;
     accumulators.warp = warp_ % kTileWarps;
-    for_own_work(team(), kTeams, [&](const Work& work) {
+    for_own_work(team(), kTeams, [&](const Work& work, bool) {
       compute(work, accumulators);
       shared_.coefficient_ring.emptied[team()].arrive_as_warp();
       coefficient_.lap ^= 1;
@@ -260,31 +294,7 @@ class Pipeline {
 
     // Shared memory must outlive the copy engine's reads and the other blocks' accesses.
     if (kStoreBuffers > 0) await_stores<0>();
-    if (kMulticast > 1 || (kCanSplitK && args_.split_k > 1)) sync_cluster_relaxed();
-  }
-
-  // The previous kernel may still be writing the weights. Asking L2 for them is safe even so, since L2 is coherent.
-  BIMETAL_INLINE void prefetch_weights() const {
-    const Work work = find_work(args_, blockIdx.x / kMulticast, member());
-    if (work.corner.row != 0) return;
-    constexpr int kInterleave = greater(kShuffleRows, 1);
-    const int k = work.first_step * kTileK;
-    const int bytes = lesser(lesser(args_.prefetch_bytes, work.steps * kTileK), args_.k - k) / 16 * 16 * kInterleave;
-    const u8* corner = static_cast<const u8*>(args_.b.data) + work.batch * args_.b.batch_stride +
-                       work.corner.col * args_.b.stride + k * kInterleave;
-    if (args_.lab & 4) {
-      for (int row = warp_ * kInterleave; row < work.size.col; row += kConsumerWarps * kInterleave)
-        for (int at = lane_index() * 128; at < bytes; at += 128 * kWarpSize)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(corner + row * args_.b.stride + at));
-    } else if (args_.lab & 8) {
-      if (warp_ == 0 && elect_one())
-        for (int at = 0; at < bytes; at += 128)
-          asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&args_.b_map),
-                       "r"(k + at), "r"(work.corner.col), "r"(0));
-    } else if (bytes > 0 && elect_one()) {
-      for (int row = warp_ * kInterleave; row < work.size.col; row += kConsumerWarps * kInterleave)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(corner + row * args_.b.stride), "r"(bytes));
-    }
+    if (kMulticast > 1) sync_cluster();
   }
 
   // Under multicast, every block's copy warp writes into this stage, so all of them are told.
@@ -335,9 +345,7 @@ class Pipeline {
     for (int slab = 0; slab < kSlabs; ++slab) pin_sums(sums(slab));
   }
 
-  template <class Scales>
-  BIMETAL_INLINE void multiply_and_promote(const Work& work, Accumulators<Layout>& accumulators,
-                                           const Scales* windows) {
+  BIMETAL_INLINE void multiply_and_promote(const Work& work, Accumulators<Layout>& accumulators) {
     constexpr int kBatches = kGroupsPerStep * kSlabs, kSets = greater(kPartials, 1);
     Sum partials[kSets][kSlabValues];
     const auto start = [&](int batch) {
@@ -347,42 +355,51 @@ class Pipeline {
       end_wgmma_batch();
     };
 
+    // While one warpgroup promotes, only the other's batch keeps the matrix units busy. So all the bookkeeping
+    // happens while this one's own batch runs, and nothing but the promotion lies between its batches.
     accumulators.clear();
+    shared_.stage_ring.await_filled(stage_);
+    int step = 0;
 #pragma unroll 1
-    for (int step = 0; step < work.steps; ++step, stage_.advance()) {
-      int first_group = 0;
-      if constexpr (kHasBlockScales) first_group = u32(step) % Scales::kSteps * kGroupsPerStep;
-      shared_.stage_ring.await_filled(stage_);
-      if (kHasBlockScales && first_group == 0) shared_.window_ring.await_filled(window_);
+    do {
+      const int first_group = u32(step) % Window::kSteps * kGroupsPerStep;
+      const u32 slot = stage_.slot;
 #pragma unroll
       for (int batch = 0; batch < kBatches; ++batch) {
         const bool runs_ahead = kSets > 1 && batch + 1 < kBatches;
         if (kSets == 1 || batch == 0) start(batch);
         if (runs_ahead) start(batch + 1);
+        if (kHasBlockScales && batch == 0 && first_group == 0) shared_.window_ring.await_filled(window_);
         const int first_patch = batch % kSlabs * Layout::kPatchesPerSlab;
         Accumulators<Layout>::Factors factors[Layout::kPatchesPerSlab];
 #pragma unroll
         for (int i = 0; i < Layout::kPatchesPerSlab; ++i)
-          factors[i] = accumulators.factors(first_patch + i, windows[window_.slot], first_group + batch / kSlabs);
+          factors[i] =
+              accumulators.factors(first_patch + i, shared_.windows[window_.slot], first_group + batch / kSlabs);
+        if (batch + 1 == kBatches) {
+          ++step;
+          if constexpr (kHasBlockScales) {
+            if (first_group + kGroupsPerStep == Window::kGroups || step == work.steps) {
+              shared_.window_ring.emptied[window_.slot].arrive_as_warp();
+              window_.advance();
+            }
+          }
+          stage_.advance();
+          if (step < work.steps) shared_.stage_ring.await_filled(stage_);
+        }
         runs_ahead ? await_wgmma_batches<1>() : await_wgmma_batches<0>();
         pin_sums(partials[batch % kSets]);
-        if (batch + 1 == kBatches) release_stage(stage_.slot);
+        if (batch + 1 == kBatches) release_stage(slot);
 #pragma unroll
         for (int i = 0; i < Layout::kPatchesPerSlab; ++i)
           accumulators.promote(first_patch + i, partials[batch % kSets] + i * Layout::kValues, factors[i]);
       }
-      if constexpr (kHasBlockScales) {
-        if (first_group + kGroupsPerStep == Scales::kGroups || step + 1 == work.steps) {
-          shared_.window_ring.emptied[window_.slot].arrive_as_warp();
-          window_.advance();
-        }
-      }
-    }
+    } while (step < work.steps);
   }
 
   // Lays a patch out as the copy engine's swizzle for rows of this length does.
   template <class T>
-  static BIMETAL_INLINE void write_box(u8* box, const Patch<Layout>& patch) {
+  static BIMETAL_INLINE void write_box(u8* box, const float* values) {
     constexpr u32 kRowBytes = Layout::kPatchCols * sizeof(T);
     const auto address = [&](Point at) {
       const u32 key = at.row * kRowBytes / 128 % (kRowBytes / 16) * 16;
@@ -394,12 +411,12 @@ class Pipeline {
     for (int i = 0; i < Layout::kValues; i += sizeof(T) == 2 ? 8 : 2) {
       const u32 place = (first ^ Layout::offset(i).col * sizeof(T)) + Layout::offset(i).row * kRowBytes;
       if constexpr (sizeof(T) == 2) {
-        const auto pairs = round_run<T, 8>(&patch.values[i]);
+        const auto pairs = round_run<T, 8>(values + i);
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(place), "r"(pairs.at[0]),
                      "r"(pairs.at[1]), "r"(pairs.at[2]), "r"(pairs.at[3])
                      : "memory");
       } else {
-        asm volatile("st.shared.b16 [%0], %1;" ::"r"(place), "h"(round_run<T, 2>(&patch.values[i]).at[0]) : "memory");
+        asm volatile("st.shared.b16 [%0], %1;" ::"r"(place), "h"(round_run<T, 2>(values + i).at[0]) : "memory");
       }
     }
   }

@@ -26,15 +26,9 @@ BIMETAL_INLINE u32 address_in_block(const void* local, u32 rank) {
   return address;
 }
 
-// Both wait for the threads of the cluster that have not exited. Only the first orders memory accesses.
-BIMETAL_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-BIMETAL_INLINE void sync_cluster_relaxed() {
+// Waits for the threads of the cluster that have not exited. It orders no memory access, which would cost 1 us.
+BIMETAL_INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-
-template <int kThreads>
-BIMETAL_INLINE void sync_consumers() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
 class Barrier {
@@ -89,23 +83,13 @@ struct Ring {
     }
   };
 
-  // Called by a whole warp.
   BIMETAL_INLINE void init(int producers, int consumers) {
-    static_assert(kSlots <= kWarpSize);
-    if (lane_index() >= kSlots) return;
-    filled[lane_index()].init(producers);
-    emptied[lane_index()].init(consumers);
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) filled[slot].init(producers), emptied[slot].init(consumers);
   }
   BIMETAL_INLINE void await_filled(Cursor at) { filled[at.slot].await(at.lap); }
   BIMETAL_INLINE void await_emptied(Cursor at) { emptied[at.slot].await(at.lap ^ 1); }
 };
-
-BIMETAL_INLINE u64 cache_policy(bool read_once) {
-  u64 evict_first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return read_once ? evict_first : normal;
-}
 
 struct BoxCorner {
   int x, y, z;  // innermost first
@@ -113,21 +97,42 @@ struct BoxCorner {
 
 BIMETAL_INLINE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
+BIMETAL_INLINE void prefetch_box(const TensorMap& map, BoxCorner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.x), "r"(at.y),
+               "r"(at.z));
+}
+
 // With kBlocks > 1 the box lands at `to`, and counts on `filled`, in every block of the cluster.
+//
+// What is read once is marked for early eviction. Nothing else may carry a cache hint, not even evict_normal: with
+// one, boxes that many SMs want at once arrive at two thirds of the speed.
 template <int kBlocks>
-BIMETAL_INLINE void load_box(void* to, const TensorMap& map, BoxCorner at, Barrier& filled, u64 policy) {
-#define BIMETAL_LOAD_BOX(multicast, mask)                                                                              \
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" multicast                 \
-               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], " mask " %7;" ::"r"(shared_address(to)),               \
+BIMETAL_INLINE void load_box(void* to, const TensorMap& map, BoxCorner at, Barrier& filled, bool read_once = false) {
+  u64 evict_first;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first));
+#define BIMETAL_LOAD_BOX(modifiers, operands)                                                                          \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" modifiers                 \
+               " [%0], [%1, {%2, %3, %4}], [%5]" operands ";" ::"r"(shared_address(to)),                               \
                "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&filled)), "h"(u16((1 << kBlocks) - 1)), \
-               "l"(policy)                                                                                             \
+               "l"(evict_first)                                                                                        \
                : "memory")
-  if constexpr (kBlocks > 1) {
-    BIMETAL_LOAD_BOX(".multicast::cluster", "%6,");
+  if (kBlocks > 1) {
+    BIMETAL_LOAD_BOX(".multicast::cluster", ", %6");
+  } else if (read_once) {
+    BIMETAL_LOAD_BOX(".L2::cache_hint", ", %7");
   } else {
     BIMETAL_LOAD_BOX("", "");
   }
 #undef BIMETAL_LOAD_BOX
+}
+
+// Writes to the same variable in another block of the cluster, and counts the bytes on that block's `arrived`.
+BIMETAL_INLINE void send_to_block(u32 rank, void* to, Pack<u32, 4> words, Barrier& arrived) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   address_in_block(to, rank)),
+               "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]),
+               "r"(address_in_block(&arrived, rank))
+               : "memory");
 }
 
 // Every thread that wrote shared memory calls this before the copy engine reads it.

@@ -40,13 +40,41 @@ struct alignas(64) TensorMap {
   u64 words[16];
 };
 
+// For numbers below 2^31, x / value is x * multiplier >> shift. A real division takes a hundred cycles.
+struct Divisor {
+  u32 value;
+  u32 multiplier;
+  u32 shift;
+};
+
+// Fields that are read at the same moment stand together, since each cache line of them is a miss.
 struct GemmArgs {
   TensorMap a_map;
   TensorMap b_map;
   TensorMap out_map;
+  i32 m;
+  i32 n;
+  i32 k;
+  i32 work_count;  // batches x clusters of tiles x slices of K
+  Divisor split_k;
+  Divisor batch_clusters;
+  Divisor band_clusters;
+  Divisor band_rows;
+  Divisor last_band_rows;
+  i32 step_bytes;      // what the copy engine delivers per K step
+  i32 prefetch_steps;  // of the weight, requested while the previous kernel ends
+  i32 lead_steps;      // the next kernel may start when this many remain to be requested
+  float alpha;
+  float beta;
+  Activation activation;
+  DType out_dtype;
+  bool has_bias;
+  bool has_out_scale;
+  bool out_is_aligned;  // every row starts and ends on 16 bytes
+  bool has_out_map;
+  Matrix out;
   Matrix a;
   Matrix b;
-  Matrix out;
   Coefficients a_scale;
   Coefficients b_scale;
   Coefficients bias;
@@ -54,22 +82,6 @@ struct GemmArgs {
   Coefficients out_scale;
   void* partial_sums;  // split-K without clusters
   u32* arrivals;       // one counter per tile, zero between launches
-  i32 m;
-  i32 n;
-  i32 k;
-  i32 split_k;
-  i32 work_count;      // batches x clusters of tiles x slices of K
-  i32 band_rows;       // clusters down one band of the tile order
-  i32 step_bytes;      // what the copy engine delivers per K step
-  i32 prefetch_bytes;  // of each weight row, requested while the previous kernel still runs
-  float alpha;
-  float beta;
-  Activation activation;
-  DType out_dtype;
-  bool has_bias;
-  bool has_out_scale;
-  bool out_is_aligned;  // to 16 bytes, in every row
-  bool has_out_map;
   i32 lab;
 };
 

@@ -48,7 +48,7 @@ template <class T>
 __host__ BIMETAL_INLINE constexpr T greater(T a, T b) {
   return a > b ? a : b;
 }
-__host__ BIMETAL_INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__host__ BIMETAL_INLINE constexpr int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 __host__ BIMETAL_INLINE constexpr int gcd(int a, int b) {
   int divisor = lesser(a, b);
   while (a % divisor || b % divisor) --divisor;

@@ -15,6 +15,26 @@ using namespace bimetal;
 
 static_assert(sizeof(Pipeline::Shared) <= BIMETAL_SHARED_BYTES, "the host reserves too little shared memory");
 
+// The general epilogue is a loop, so that its many options are compiled once. The others are straight code.
+template <Epilogue kEpilogue, class Owns>
+BIMETAL_INLINE void finish_tile(const GemmArgs& args, const Work& work, const TileCoefficients& coefficients,
+                                Accumulators<Layout>& accumulators, Pipeline& pipeline, Owns owns) {
+  if (kEpilogue == Epilogue::kGeneral) accumulators.convert_to_float();
+#pragma unroll(kEpilogue == Epilogue::kGeneral ? 1 : Layout::kPatches)
+  for (int index = 0; index < Layout::kPatches; ++index) {
+    const Point corner = Layout::corner(accumulators.warp, index);
+    if (corner.row >= work.size.row || corner.col >= work.size.col || !owns(corner)) continue;
+    Patch<Layout, kEpilogue> patch(args, work, coefficients, corner);
+    if constexpr (kEpilogue == Epilogue::kGeneral) {
+      accumulators.read_converted(index, patch);
+    } else {
+      accumulators.read(index, patch);
+    }
+    patch.finish();
+    pipeline.store(work, patch);
+  }
+}
+
 extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(Pipeline::kThreads, BIMETAL_BLOCKS_PER_SM)
     gemm(const BIMETAL_GRID_CONSTANT GemmArgs args) {
   extern __shared__ __attribute__((aligned(1024))) u8 shared_memory[];
@@ -24,19 +44,21 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(Pipeline::kThreads, BIMETAL_BLO
     const TileCoefficients& coefficients = pipeline.multiply(work, accumulators);
     if constexpr (kHasZeroPoint) accumulators.subtract_zero_points(coefficients);
 
-    const bool is_split = Pipeline::kCanSplitK && args.split_k > 1;
-    SplitK<Layout, Pipeline::Exchange> slices(pipeline.exchange(work), args.split_k, accumulators.warp);
-    if (is_split && !slices.publish(accumulators, work)) return;
-    accumulators.convert_to_float();
+    const bool is_split = Pipeline::kCanSplitK && args.split_k.value > 1;
+    SplitK<Layout, Pipeline::Exchange> slices(pipeline.exchange(work), work, args.split_k.value, accumulators.warp);
+    if (is_split && !slices.combine(accumulators)) return;
 
-#pragma unroll 1
-    for (int index = 0; index < Layout::kPatches; ++index) {
-      const Point corner = Layout::corner(accumulators.warp, index);
-      if (corner.row >= work.size.row || corner.col >= work.size.col || (is_split && !slices.owns(index))) continue;
-      Patch<Layout> patch(args, work, coefficients, corner);
-      is_split ? slices.read(index, patch) : accumulators.read(index, patch);
-      patch.finish();
-      pipeline.store(work, patch);
-    }
+    const auto owns = [&](Point corner) { return !is_split || slices.owns(corner); };
+    // Each straight epilogue adds compile time, so a pipeline has them only where the time shows.
+#if BIMETAL_WGMMA
+    const Epilogue epilogue = simplest_epilogue(args);
+    if (epilogue == Epilogue::kPlain)
+      return finish_tile<Epilogue::kPlain>(args, work, coefficients, accumulators, pipeline, owns);
+#if BIMETAL_STORE_BUFFERS
+    if (epilogue == Epilogue::kActivated)
+      return finish_tile<Epilogue::kActivated>(args, work, coefficients, accumulators, pipeline, owns);
+#endif
+#endif
+    finish_tile<Epilogue::kGeneral>(args, work, coefficients, accumulators, pipeline, owns);
   });
 }

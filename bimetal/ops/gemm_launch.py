@@ -47,6 +47,11 @@ def _counters_for(gpu: Gpu, stream: int, tiles: int) -> Tensor:
     return counters
 
 
+def _set_divisor(field: KernelArgs, value: int) -> None:
+    shift = 31 + (value - 1).bit_length()
+    field.value, field.multiplier, field.shift = value, ceil_div(1 << shift, value), shift
+
+
 class TensorMapField:
     """Keeps one of the arguments' tensor maps pointing at the right tensor. Encoding one costs more than a launch."""
 
@@ -80,12 +85,18 @@ class GemmLaunch:
             matrix = getattr(args, name)
             matrix.batch_stride, matrix.stride, _ = strides[name]
         args.m, args.n, args.k = shape[:3]
-        args.split_k, args.band_rows = tile.split_k, tile.band
+        rows, cols = ceil_div(shape.m, tile.m * tile.cluster_m), ceil_div(shape.n, tile.n * tile.cluster_n)
+        band = min(tile.band, rows)
+        _set_divisor(args.split_k, tile.split_k)
+        _set_divisor(args.batch_clusters, rows * cols)
+        _set_divisor(args.band_clusters, band * cols)
+        _set_divisor(args.band_rows, band)
+        _set_divisor(args.last_band_rows, rows % band or band)
         args.work_count = self._tiles // tile.multicast * tile.split_k
         args.activation = enum_value("Activation", problem.activation or "none")
         args.out_dtype = dtype_code(problem.out_dtype)
         args.has_bias, args.has_out_scale = operands.bias is not None, operands.out_scale is not None
-        out_bytes = [stride * problem.out_dtype.itemsize for stride in strides["out"][:2]]
+        out_bytes = [stride * problem.out_dtype.itemsize for stride in (*strides["out"][:2], shape.n)]
         out_address = 0 if operands.out is None else operands.out.data_ptr()
         args.out_is_aligned = all(offset % 16 == 0 for offset in (*out_bytes, out_address))
         args.lab = int(os.environ.get("LAB", "0"))
@@ -137,12 +148,13 @@ class GemmLaunch:
         else:
             self._b_map = describe("b", 1, k, n, (GROUP, tile.n // tile.cluster_m))
         item = problem.out_dtype.itemsize
-        args.has_out_map = tile.store_buffers > 0 and item <= 2 and args.out_is_aligned and n * item % 16 == 0
+        args.has_out_map = tile.store_buffers > 0 and item <= 2 and args.out_is_aligned
         if args.has_out_map:
             self._out_map = describe("out", item, n, m, (build.patch_cols, 16))
         args.step_bytes = (token_rows + tile.n) * tile.k
-        first_wave_rows = min(batch * n * tile.split_k, gpu.target.processors * tile.n)
-        args.prefetch_bytes = (int(os.environ.get("PF", "16")) << 20) // first_wave_rows // 256 * 256
+        weight_bytes_per_step = min(batch * n * tile.split_k, gpu.target.processors * tile.n) * tile.k
+        args.prefetch_steps = round(float(os.environ.get("PF", "3")) * 2**20 / weight_bytes_per_step)
+        args.lead_steps = round(float(os.environ.get("LEAD", "2")) * 2**20 / weight_bytes_per_step)
 
     def __call__(self, operands: Operands) -> Tensor:
         out = operands[7]

@@ -50,9 +50,7 @@ class Build:
         """The width of the piece that a warp finishes at once. The copy engine's swizzles need a power of two."""
         if not self.is_wgmma:
             return self.warp_n
-        if self.tile.store_buffers:
-            return math.gcd(self.warp_n, 64)
-        return max(width for width in range(8, 65, 8) if self.warp_n % width == 0)
+        return math.gcd(self.warp_n, 64 if self.tile.store_buffers else 32)
 
     @property
     def sum_registers(self) -> int:
@@ -80,10 +78,10 @@ class Build:
         coefficients = 4 * (self.computed_m + 2 * tile.n) + 32
         if summation == "zero_point":
             coefficients += 4 * (self.computed_m + tile.n)
-        window = 32 * (self.computed_m + 4 + tile.n // math.gcd(self.patch_cols, GROUP)) if summation == "block" else 4
+        window = 32 * (self.computed_m + 4 + tile.n // math.gcd(self.warp_n, GROUP)) if summation == "block" else 8
         size = tile.stages * self.stage_bytes + tile.teams * coefficients + window + 4
         if self.is_wgmma:
-            size += window + self.consumer_warps * tile.store_buffers * 32 * self.patch_cols + 16 * tile.stages + 112
+            size += window + self.consumer_warps * tile.store_buffers * 32 * self.patch_cols + 16 * tile.stages + 176
         return -(-size // 128) * 128
 
     @cached_property
@@ -99,7 +97,7 @@ class Build:
         tile = self.tile
         if not self.is_wgmma:
             return 32
-        stages_hold_sums = tile.stages * self.stage_bytes >= 4 * tile.m * tile.n
+        stages_hold_sums = tile.stages * self.stage_bytes >= 4 * tile.m * tile.n + 64 * self.patch_cols * _LARGEST_CLUSTER
         return _LARGEST_CLUSTER if tile.teams == 1 and tile.multicast == 1 and stages_hold_sums else 1
 
     @cached_property

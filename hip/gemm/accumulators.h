@@ -1,7 +1,7 @@
 // A thread's share of a tile's sums, and the arithmetic on them that precedes the epilogue.
 #pragma once
 
-#include "hip/gemm/epilogue.h"
+#include "hip/gemm/coefficients.h"
 
 namespace bimetal {
 
@@ -15,8 +15,8 @@ namespace bimetal {
 template <class Layout>
 struct Accumulators {
   static constexpr int kPatches = Layout::kPatches, kValues = Layout::kValues;
-  static constexpr int kScaleSpan = gcd(Layout::kPatchCols, kGroupK);
-  using Window = Either<kHasBlockScales, ScaleWindow<kScaleSpan>, u8>;
+  static constexpr int kScaleSpan = gcd(kWarpN, kGroupK);
+  using Window = ScaleWindow<kScaleSpan>;
 
   Sum sums[kPatches * kValues];
   int warp;  // among those that share the tile
@@ -36,10 +36,11 @@ struct Accumulators {
     if constexpr (kHasBlockScales) {
       const Point corner = Layout::corner(warp, patch);
       const float* a = &window.a[group][corner.row + Layout::lane_offset().row];
-      const float* b = &window.b[group][u32(corner.col) / kScaleSpan];
+      const float* b = &window.b[group][u32(Layout::corner(warp, 0).col) / kScaleSpan];
 #pragma unroll
       for (int i = 0; i < kValues; ++i)
-        factors.at[i] = a[Layout::offset(i).row] * b[Layout::offset(i).col / kScaleSpan];
+        factors.at[i] =
+            a[Layout::offset(i).row] * b[(Layout::corner(0, patch).col + Layout::offset(i).col) / kScaleSpan];
     }
     return factors;
   }
@@ -66,18 +67,24 @@ struct Accumulators {
     }
   }
 
-  // In place, or the integers would stay live beside the floats.
+  // For an `index` that unrolling makes a constant.
+  template <class Patch>
+  BIMETAL_INLINE void read(int index, Patch& patch) const {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) patch.take(i, float(sums[index * kValues + i]));
+  }
+
+  // For a loop over patches. The compiler would hoist the conversions out of it anyway, but into new registers.
   BIMETAL_INLINE void convert_to_float() {
 #pragma unroll
     for (int i = 0; i < kPatches * kValues; ++i) sums[i] = bit_cast<Sum>(float(sums[i]));
   }
 
-  // Hands over converted sums. Registers cannot be indexed at run time, so this branches to the right ones; that lets
-  // the epilogue stay a loop, with one copy of its many options.
-  template <int kCandidate = 0>
-  BIMETAL_INLINE void read(int index, Patch<Layout>& patch) const {
+  // Registers cannot be indexed at run time, so this branches to the right ones.
+  template <int kCandidate = 0, class Patch>
+  BIMETAL_INLINE void read_converted(int index, Patch& patch) const {
     if constexpr (kCandidate + 1 < kPatches) {
-      if (index != kCandidate) return read<kCandidate + 1>(index, patch);
+      if (index != kCandidate) return read_converted<kCandidate + 1>(index, patch);
     }
 #pragma unroll
     for (int i = 0; i < kValues; ++i) patch.take(i, bit_cast<float>(sums[kCandidate * kValues + i]));

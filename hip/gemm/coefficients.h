@@ -77,8 +77,9 @@ struct alignas(16) TileCoefficients {
 template <int kSpan>
 struct ScaleWindow {
   static constexpr int kGroups = 8, kSteps = kGroups * kGroupK / kTileK, kSpans = kTileN / kSpan;
-  float a[kGroups][kComputedM + 4];  // padded against bank conflicts
-  float b[kGroups][kSpans];
+  // Without block scales they take next to no room. The rows of `a` are padded against bank conflicts.
+  float a[kHasBlockScales ? kGroups : 1][kHasBlockScales ? kComputedM + 4 : 1];
+  float b[kHasBlockScales ? kGroups : 1][kHasBlockScales ? kSpans : 1];
 
   // Starts at `step` of the work's slice. Groups past the end of K repeat the last; their sums are zero.
   template <int kThreads>
@@ -96,7 +97,7 @@ struct ScaleWindow {
     };
     // The last warp takes the weight's few scales, so that their latency overlaps the others'.
     constexpr int kTokenThreads = greater(kThreads - kWarpSize, kWarpSize);
-    constexpr int kTokenLoads = lesser(ceil_div(kTileM * kGroups, kTokenThreads), 8);
+    constexpr int kTokenLoads = lesser(ceil_div(kTileM * kGroups, kTokenThreads), BIMETAL_WGMMA ? 16 : 8);
     if (thread < kTokenThreads)
       gather<kTokenThreads, kTokenLoads>(args.a_scale, kTileM * kGroups, thread, a_offset,
                                          [&](u32 i, float scale) { a[i % kGroups][i / kGroups] = scale; });

@@ -7,9 +7,21 @@
 
 namespace bimetal {
 
-template <class Layout>
+// Nearly every layer asks for aligned 16-bit output and at most a bias, with or without an activation. Those two
+// epilogues leave out the code for everything else.
+enum class Epilogue { kPlain, kActivated, kGeneral };
+
+BIMETAL_INLINE Epilogue simplest_epilogue(const GemmArgs& args) {
+  const bool is_16_bit = args.out_dtype == DType::kBfloat16 || args.out_dtype == DType::kFloat16;
+  if (!is_16_bit || !args.out_is_aligned || args.alpha != 1 || args.beta != 0 || args.has_out_scale)
+    return Epilogue::kGeneral;
+  return args.activation == Activation::kNone ? Epilogue::kPlain : Epilogue::kActivated;
+}
+
+template <class Layout, Epilogue kEpilogue = Epilogue::kGeneral>
 class Patch {
  public:
+  static constexpr bool kIsGeneral = kEpilogue == Epilogue::kGeneral;
   const Point corner;  // in the tile
   float values[Layout::kValues];
 
@@ -23,21 +35,29 @@ class Patch {
   // The first multiply also does the copy out of the accumulators.
   BIMETAL_INLINE void take(int i, float sum) {
     values[i] = sum * a_scales_[i / kRun % kRows];
-    pin(values[i]);
+    if (kIsGeneral) pin(values[i]);
   }
 
   BIMETAL_INLINE void finish() {
     if (!kHasBlockScales) update([&](float y, int col) { return y * tile_.b_scale[col]; });
-    if (rarely(args_.alpha != 1)) update([&](float y, int) { return y * args_.alpha; });
+    if (kIsGeneral && args_.alpha != 1) update([&](float y, int) { return y * args_.alpha; });
     if (args_.has_bias) update([&](float y, int col) { return y + tile_.bias[col]; });
-    if (rarely(args_.beta != 0)) add_previous_output();
-    if (rarely(args_.activation != Activation::kNone)) activate(args_.activation);
-    if (rarely(args_.has_out_scale)) update([&](float y, int) { return y * tile_.out_scale; });
+    if (kIsGeneral && args_.beta != 0) add_previous_output();
+    if (kIsGeneral ? args_.activation != Activation::kNone : kEpilogue == Epilogue::kActivated)
+      activate(args_.activation);
+    if (kIsGeneral && args_.has_out_scale) update([&](float y, int) { return y * tile_.out_scale; });
   }
 
   // Straight from registers, for any alignment and at any edge.
-  BIMETAL_INLINE void store() const {
-    rarely(!args_.out_is_aligned || corner.col + Layout::kPatchCols > work_.size.col) ? store_elements() : store_runs();
+  BIMETAL_INLINE void store() const { !kIsGeneral || args_.out_is_aligned ? store_runs() : store_elements(); }
+
+  template <class Visit>
+  BIMETAL_INLINE void visit_out_type(Visit visit) const {
+    if constexpr (!kIsGeneral) {
+      args_.out_dtype == DType::kFloat16 ? visit(Float16{}) : visit(Bfloat16{});
+    } else {
+      visit_type(args_.out_dtype, visit);
+    }
   }
 
  private:
@@ -58,19 +78,22 @@ class Patch {
     return work_.batch * args_.out.batch_stride + at.row * args_.out.stride + at.col;
   }
 
+  // A run has at most 16 bytes or is cut into such, so none straddles the end of an aligned row.
   BIMETAL_INLINE void store_runs() const {
+    const int room = work_.size.col - first_.col;
+    visit_out_type([&](auto type) {
+      constexpr int kWidth = lesser<int>(kRun, 16 / sizeof(type));
 #pragma unroll
-    for (int start = 0; start < kPeriod; start += kRun) {
-      const Point at = first_ + Layout::offset(start);
-      const i64 offset = out_offset(at);
-      if (at.row >= work_.size.row) continue;
-      visit_type(args_.out_dtype, [&](auto type) {
-        auto* out = static_cast<decltype(type)*>(args_.out.data) + offset;
+      for (int row = 0; row < kRows; ++row) {
+        const Point at = first_ + Layout::offset(row * kRun);
+        auto* out = static_cast<decltype(type)*>(args_.out.data) + out_offset(at);
 #pragma unroll
-        for (int i = 0; i < Layout::kValues; i += kPeriod)
-          store_run<kRun>(out + Layout::offset(i).col, &values[start + i]);
-      });
-    }
+        for (int j = 0; j < kPeriods * kRun; j += kWidth) {
+          const int i = j / kRun * kPeriod + j % kRun, col = Layout::offset(i).col;
+          if (at.row < work_.size.row && col < room) store_run<kWidth>(out + col, &values[row * kRun + i]);
+        }
+      }
+    });
   }
 
   // The layout repeats every kPeriod values, so the element-wise paths loop over the phases of that period. They are

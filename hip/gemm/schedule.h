@@ -15,18 +15,24 @@ struct Work {
   int steps;
 };
 
+BIMETAL_INLINE u32 operator/(u32 x, Divisor divisor) { return u64(x) * divisor.multiplier >> divisor.shift; }
+BIMETAL_INLINE u32 operator%(u32 x, Divisor divisor) { return x - x / divisor * divisor.value; }
+
 // Slices of K come first, then tiles down a band of rows, then across it. So the tiles that run together form a
 // compact patch, whose operands stay in the L2 cache. `member` is the block's place in its cluster of tiles.
 BIMETAL_INLINE Work find_work(const GemmArgs& args, u32 index, u32 member = 0) {
   const u32 rows = ceil_div(args.m, kTileM * kClusterM), cols = ceil_div(args.n, kTileN * kClusterN);
-  const u32 slices = args.split_k, steps = ceil_div(args.k, kTileK);
-  const u32 tile = index / slices, slice = index % slices;
-  const u32 batch = tile / (rows * cols), in_batch = tile % (rows * cols);
-  const u32 band = in_batch / (args.band_rows * cols), in_band = in_batch % (args.band_rows * cols);
-  const u32 band_top = band * args.band_rows, band_rows = lesser<u32>(args.band_rows, rows - band_top);
+  const u32 steps = ceil_div(args.k, kTileK);
+  const u32 tile = index / args.split_k, slice = index % args.split_k;
+  const u32 batch = tile / args.batch_clusters, in_batch = tile % args.batch_clusters;
+  const u32 band = in_batch / args.band_clusters, in_band = in_batch % args.band_clusters;
+  const u32 band_top = band * args.band_rows.value;
+  const bool is_whole = band_top + args.band_rows.value <= rows;
+  const u32 whole_across = in_band / args.band_rows, last_across = in_band / args.last_band_rows;
+  const u32 across = is_whole ? whole_across : last_across;
+  const u32 row = band_top + in_band - across * (is_whole ? args.band_rows.value : rows - band_top);
   // Odd bands run backwards, and so begin with the weights that are still cached.
-  const u32 col = band % 2 ? cols - 1 - in_band / band_rows : in_band / band_rows;
-  const u32 row = band_top + in_band % band_rows;
+  const u32 col = band % 2 ? cols - 1 - across : across;
 
   Work work;
   work.batch = batch;
@@ -35,8 +41,8 @@ BIMETAL_INLINE Work find_work(const GemmArgs& args, u32 index, u32 member = 0) {
   work.size = {lesser(args.m - work.corner.row, kTileM), lesser(args.n - work.corner.col, kTileN)};
   work.tile = tile;
   work.slice = slice;
-  work.first_step = slice * steps / slices;
-  work.steps = (slice + 1) * steps / slices - work.first_step;
+  work.first_step = slice * steps / args.split_k;
+  work.steps = (slice + 1) * steps / args.split_k - work.first_step;
   return work;
 }
 

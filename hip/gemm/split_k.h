@@ -6,66 +6,63 @@
 namespace bimetal {
 
 using SumPack = Pack<Sum, 4>;
-constexpr int kPacksPerSlice = kTileM * kTileN / 4;
 
-// An Exchange is where the slices meet:
-//   outbox()                  room for this block's kPacksPerSlice packs
-//   meet()                    called by all the tile's threads once that is full; false if this block is done
-//   owns(warp, patch)         whether this block is the one to finish a patch
-//   read(slice, index)        one pack of any slice
+// An Exchange is where the slices meet. It numbers a tile's patches, and a patch's packs in register order.
+//   open(), meet()              called by all the tile's threads, before and after the writes. meet() is false if
+//                               this block has nothing more to do
+//   write(patch, pack, sums)    one pack of this block's slice
+//   owns(patch)                 whether this block is the one to finish a patch
+//   read(slice, patch, pack)    one pack of any slice, of a patch that this block owns
 template <class Layout, class Exchange>
 class SplitK {
  public:
-  BIMETAL_INLINE SplitK(Exchange exchange, int slices, int warp) : exchange_(exchange), slices_(slices), warp_(warp) {}
+  BIMETAL_INLINE SplitK(Exchange exchange, const Work& work, int slices, int warp)
+      : exchange_(exchange), rows_(work.size.row), slices_(slices), warp_(warp) {}
 
-  BIMETAL_INLINE bool publish(const Accumulators<Layout>& accumulators, const Work& work) {
-    SumPack* outbox = exchange_.outbox();
+  // Replaces the sums of the patches that this block owns by their totals.
+  BIMETAL_INLINE bool combine(Accumulators<Layout>& accumulators) {
+    exchange_.open();
+    for_each_pack(false, [&](int patch, int pack, int first) {
+      const Sum* sums = accumulators.sums + first;
+      exchange_.write(patch, pack, {sums[0], sums[1], sums[2], sums[3]});
+    });
+    if (!exchange_.meet()) return false;
+    accumulators.clear();
+#pragma unroll(Layout::kPatches* kPacks <= 4 ? 4 : 1)
+    for (int slice = 0; slice < slices_; ++slice) {
+      for_each_pack(true, [&](int patch, int pack, int first) {
+        const SumPack sums = exchange_.read(slice, patch, pack);
 #pragma unroll
-    for (int patch = 0; patch < Layout::kPatches; ++patch) {
-      if (Layout::corner(warp_, patch).row >= work.size.row) continue;
-#pragma unroll
-      for (int pack = 0; pack < kPacks; ++pack) {
-        const Sum* sums = &accumulators.sums[patch * Layout::kValues + 4 * pack];
-        outbox[index(patch) + pack * kWarpSize] = {sums[0], sums[1], sums[2], sums[3]};
-      }
+        for (int i = 0; i < 4; ++i) accumulators.sums[first + i] += sums.at[i];
+      });
     }
-    return exchange_.meet();
+    return true;
   }
 
-  BIMETAL_INLINE bool owns(int patch) const { return exchange_.owns(warp_, patch); }
-
-  BIMETAL_INLINE void read(int patch, Patch<Layout>& to) const {
-    Sum total[Layout::kValues] = {};
-    constexpr int kSlicesInFlight = greater(1, 8 / kPacks);
-#pragma unroll 1
-    for (int first = 0; first < slices_; first += kSlicesInFlight) {
-      SumPack packs[kSlicesInFlight][kPacks] = {};
-#pragma unroll
-      for (int i = 0; i < kSlicesInFlight * kPacks; ++i) {
-        const int slice = first + i / kPacks, pack = i % kPacks;
-        if (slice < slices_) packs[i / kPacks][pack] = exchange_.read(slice, index(patch) + pack * kWarpSize);
-      }
-#pragma unroll
-      for (int i = 0; i < kSlicesInFlight * Layout::kValues; ++i) {
-        const int value = i % Layout::kValues;
-        total[value] += packs[i / Layout::kValues][value / 4].at[value % 4];
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < Layout::kValues; ++i) to.take(i, float(total[i]));
-  }
+  BIMETAL_INLINE bool owns(Point corner) const { return exchange_.owns(number(corner)); }
 
  private:
   static constexpr int kPacks = Layout::kValues / 4;
 
-  // Sums stay in register order, since the same lane of the same warp reads them back.
-  BIMETAL_INLINE int index(int patch) const {
-    const Point corner = Layout::corner(warp_, patch);
-    return (corner.row * kTileN + corner.col * 16) / 4 + lane_index();
+  static BIMETAL_INLINE u32 number(Point corner) {
+    return u32(corner.row) / 16 * (kTileN / Layout::kPatchCols) + u32(corner.col) / Layout::kPatchCols;
+  }
+
+  // Lanes below the output's last row take no part, which at one token is most of them.
+  template <class Visit>
+  BIMETAL_INLINE void for_each_pack(bool only_owned, Visit visit) const {
+#pragma unroll
+    for (int patch = 0; patch < Layout::kPatches; ++patch) {
+      const Point corner = Layout::corner(warp_, patch);
+      if (corner.row + Layout::lane_offset().row >= rows_ || (only_owned && !owns(corner))) continue;
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack)
+        visit(number(corner), pack * kWarpSize + lane_index(), patch * Layout::kValues + 4 * pack);
+    }
   }
 
   Exchange exchange_;
-  int slices_, warp_;
+  int rows_, slices_, warp_;
 };
 
 // The Exchange for chips without clusters. Slices meet in global memory and the last block to arrive finishes the
@@ -73,13 +70,14 @@ class SplitK {
 class WorkspaceExchange {
  public:
   BIMETAL_INLINE WorkspaceExchange(const GemmArgs& args, const Work& work, u32& shared_word)
-      : slices_(static_cast<SumPack*>(args.partial_sums) + i64(work.tile) * args.split_k * kPacksPerSlice),
+      : slices_(static_cast<SumPack*>(args.partial_sums) + i64(work.tile) * args.split_k.value * kSlicePacks),
         arrivals_(args.arrivals + work.tile),
         earlier_arrivals_(shared_word),
         slice_(work.slice),
-        slice_count_(args.split_k) {}
+        slice_count_(args.split_k.value) {}
 
-  BIMETAL_INLINE SumPack* outbox() const { return slices_ + slice_ * kPacksPerSlice; }
+  BIMETAL_INLINE void open() const {}
+  BIMETAL_INLINE void write(int patch, int pack, SumPack sums) const { at(slice_, patch, pack) = sums; }
 
   BIMETAL_INLINE bool meet() const {
     release_to_device();
@@ -96,10 +94,16 @@ class WorkspaceExchange {
     return true;
   }
 
-  BIMETAL_INLINE bool owns(int /*warp*/, int /*patch*/) const { return true; }
-  BIMETAL_INLINE SumPack read(int slice, int index) const { return slices_[slice * kPacksPerSlice + index]; }
+  BIMETAL_INLINE bool owns(int /*patch*/) const { return true; }
+  BIMETAL_INLINE SumPack read(int slice, int patch, int pack) const { return at(slice, patch, pack); }
 
  private:
+  static constexpr int kSlicePacks = kTileM * kTileN / 4, kPatchPacks = 16 * kWarpN / 4;
+
+  BIMETAL_INLINE SumPack& at(int slice, int patch, int pack) const {
+    return slices_[slice * kSlicePacks + patch * kPatchPacks + pack];
+  }
+
   SumPack* slices_;
   u32* arrivals_;
   u32& earlier_arrivals_;
