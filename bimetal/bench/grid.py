@@ -1,0 +1,106 @@
+"""The main section: our GEMM beside every peer's, for each mode, weight and token count."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from bimetal.bench import limit
+from bimetal.bench.contest import Call, Contest, describe, rest_for
+from bimetal.bench.operands import TOLERANCE, Operand, cold_copies, random_tokens, random_weight, relative_error
+from bimetal.bench.peers import PEERS, Bind
+from bimetal.bench.progress import progress
+from bimetal.bench.rig import Rig
+from bimetal.bench.settings import LLAMA_8B, LLAMA_70B_SHARDS, Record, Settings
+from bimetal.ops.gemm import gemm
+from bimetal.tiles.config import Shape
+from bimetal.tiles.selection import select_tile
+
+OURS = "bimetal"
+_PREFETCH_BYTES = (0, 8 << 20)
+
+
+def bind_ours(mode: str, weight: Operand, copies: list[Tensor], a: Operand) -> Call:
+    return lambda i: gemm(a.q, copies[i], a.scale, weight.scale, fast_accum=mode == "fp8_fast")
+
+
+def _time_read(rig: Rig, copies: list[Tensor]) -> tuple[float | None, dict[str, str]]:
+    contest, found = Contest(rig, len(copies), launches=32), torch.zeros(1, dtype=torch.int32, device=rig.device)
+
+    def read(prefetch_bytes: int, i: int) -> Tensor:
+        return limit.read_once(copies[i], found, prefetch_bytes)
+
+    for size in _PREFETCH_BYTES:
+        contest.enter(f"read_only/{size}", functools.partial(read, size), lambda _: 0)
+    return min(contest.run().values(), default=None), contest.failed
+
+
+def _check(name: str, a: Operand, weight: Operand, expected: Tensor, out: Tensor) -> float:
+    if name.endswith("unscaled"):
+        out = out * a.scale * weight.scale.t()
+    # Humming quantizes the weight again, its own way.
+    return relative_error(out, expected, 3 * TOLERANCE if name == "humming" else TOLERANCE)
+
+
+def _may_face(name: str, mode: str) -> bool:
+    """Like against like: only `fast_accum=True` faces the peers that accumulate fast."""
+    return not name.startswith(OURS) and (mode == "fp8_fast" or "fast" not in name)
+
+
+def _best_of_each_peer(times: dict[str, float], mode: str) -> dict[str, float]:
+    slowest_first = sorted(times.items(), key=lambda item: -item[1])
+    return {name.split("/")[0]: us for name, us in slowest_first if _may_face(name, mode)}
+
+
+def _measure_weight(rig: Rig, settings: Settings, modes: Sequence[str], n: int, k: int) -> Iterator[Record]:
+    """`modes` take the same operands, so they share one contest."""
+    data_mode = modes[0].removesuffix("_fast")
+    weight = random_weight(rig, data_mode, n, k)
+    copies = cold_copies(weight.q)
+    read_us, absent = _time_read(rig, copies)
+    binds: dict[str, Bind] = {f"{OURS}/{mode}": functools.partial(bind_ours, mode, weight, copies) for mode in modes}
+    for peer in settings.peers:
+        try:
+            found = PEERS[peer](data_mode, weight, copies)
+            binds |= {name: bind for name, bind in found if any(_may_face(name, mode) for mode in modes)}
+        except Exception as error:
+            absent[peer] = describe(error)
+
+    for m in settings.tokens:
+        a = random_tokens(rig, data_mode, m, k)
+        expected = a.real @ weight.real.t()
+        contest = Contest(rig, len(copies))
+        for name, bind in binds.items():
+            try:
+                call = bind(a)
+            except Exception as error:
+                contest.fail(name, error)
+            else:
+                contest.enter(name, call, functools.partial(_check, name, a, weight, expected))
+        times = contest.run(rest=rest_for(m))
+        for mode in modes:
+            ours = f"{OURS}/{mode}"
+            yield {
+                "mode": mode,
+                "m": m,
+                "n": n,
+                "k": k,
+                "tile": str(select_tile(Shape(m, n, k), rig.variant(mode), rig.target).build.tile),
+                "us": times.get(ours),
+                "failure": contest.failed.get(ours),
+                "peer_us": _best_of_each_peer(times, mode),
+                "peer_failures": absent | {name: why for name, why in contest.failed.items() if _may_face(name, mode)},
+                "read_us": read_us,
+                "errors": {name: e for name, e in contest.errors.items() if name == ours or _may_face(name, mode)},
+            }
+
+
+def measure_grid(rig: Rig, settings: Settings) -> Iterator[Record]:
+    weights = settings.weights or (*LLAMA_70B_SHARDS, *LLAMA_8B)
+    rig.compile_for(settings.shapes(weights), map(rig.variant, settings.modes))
+    by_operands: dict[str, list[str]] = {}
+    for mode in settings.modes:
+        by_operands.setdefault(mode.removesuffix("_fast"), []).append(mode)
+    for modes, (n, k) in progress([(modes, weight) for modes in by_operands.values() for weight in weights], "gemm"):
+        yield from _measure_weight(rig, settings, modes, n, k)

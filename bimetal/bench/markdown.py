@@ -1,0 +1,20 @@
+"""Markdown tables that also line up in a terminal."""
+
+from collections.abc import Iterable, Sequence
+
+
+def number(value: float | None, form: str = ".2f") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> str:
+    """The first `text_columns` are set to the left, and the rest to the right."""
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(2, *map(len, column)) for column in zip(*cells, strict=True)]
+    rule = ["-" * width if i < text_columns else "-" * (width - 1) + ":" for i, width in enumerate(widths)]
+
+    def line(row: list[str]) -> str:
+        padded = (cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        return f"| {' | '.join(padded)} |"
+
+    return "\n".join(map(line, [cells[0], rule, *cells[1:]]))

@@ -1,0 +1,32 @@
+"""What a run of the benchmark covers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bimetal.tiles.config import Shape
+
+Record = dict[str, Any]  # one row of results, as it is saved
+Weight = tuple[int, int]  # N, K
+
+TOKENS = (1, 16, 64, 128, 256, 1024, 4096)
+LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+LLAMA_70B_SHARDS = ((1280, 8192), (8192, 1024))
+PHASES = ("decode", "middle", "prefill")
+
+
+def phase_of(tokens: int) -> str:
+    return "decode" if tokens <= 64 else "middle" if tokens < 1024 else "prefill"
+
+
+@dataclass(frozen=True)
+class Settings:
+    modes: Sequence[str]
+    peers: Sequence[str] = ()
+    tokens: Sequence[int] = TOKENS
+    weights: Sequence[Weight] | None = None  # None leaves the choice to each section
+    square: int = 4096  # M, N and K wherever a section has one fixed size
+    stream_bytes: int = 256 << 20  # the size of an input whose bandwidth is measured
+
+    def shapes(self, weights: Sequence[Weight]) -> list[Shape]:
+        return [Shape(m, n, k) for n, k in weights for m in self.tokens]
