@@ -1,0 +1,96 @@
+"""Times every candidate tile on one shape."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bimetal.bench.contest import ROUNDS, Contest, rest_for
+from bimetal.bench.operands import Operand, cold_copies, random_tokens, random_weight, relative_error
+from bimetal.bench.rig import Rig
+from bimetal.ops.gemm import gemm
+from bimetal.tiles.build import Build
+from bimetal.tiles.config import Shape, TileConfig
+from bimetal.tiles.selection import candidate_builds, default_loop, select_tile, useful_splits, with_split
+
+_FINALISTS = 4
+_FINALIST_MARGIN = 1.1
+_LONG_MULTIPLY_ADDS = 10**11  # from here a few launches time a tile well enough
+
+
+@dataclass(frozen=True)
+class Timing:
+    tile: TileConfig
+    us: float | None
+    rounds: int
+    failure: str | None
+
+
+@dataclass(frozen=True)
+class Trial:
+    mode: str
+    shape: Shape
+    timings: list[Timing]
+    untuned: Timing
+    best: Timing | None  # None if every candidate failed
+
+    @property
+    def gain(self) -> float | None:
+        """How many percent longer the untuned choice takes than the best."""
+        if not (self.best and self.best.us and self.untuned.us):
+            return None
+        return 100 * (self.untuned.us / self.best.us - 1)
+
+
+def builds_to_try(rig: Rig, mode: str) -> list[Build]:
+    return list(candidate_builds(rig.variant(mode), rig.target, default_loop(rig.target)))
+
+
+def _tiles_to_try(rig: Rig, mode: str, shape: Shape, bands: Sequence[int]) -> Iterator[TileConfig]:
+    for build in builds_to_try(rig, mode):
+        for split_k in useful_splits(build, shape):
+            yield (tile := with_split(build, split_k).tile)
+            if shape.m > tile.m and split_k == 1:
+                yield from (dataclasses.replace(tile, band=band) for band in bands)
+
+
+def _try_shape(rig: Rig, mode: str, m: int, weight: Operand, copies: list[Tensor], bands: Sequence[int]) -> Trial:
+    shape = Shape(m, *weight.q.shape)
+    a = random_tokens(rig, mode, m, shape.k)
+    check = functools.partial(relative_error, expected=a.real @ weight.real.t())
+    out = torch.empty(m, shape.n, dtype=torch.bfloat16, device=rig.device)
+
+    def call(tile: TileConfig, i: int) -> Tensor:
+        return gemm(a.q, copies[i], a.scale, weight.scale, out=out, fast_accum=mode == "fp8_fast", config=tile)
+
+    untuned = select_tile(shape, rig.variant(mode), rig.target).build.tile
+    tiles = {str(tile): tile for tile in (untuned, *_tiles_to_try(rig, mode, shape, bands))}
+    contest = Contest(rig, len(copies), 4 if m * shape.n * shape.k >= _LONG_MULTIPLY_ADDS else None)
+    for name, tile in tiles.items():
+        out.fill_(torch.nan)  # or a tile that wrote nothing would pass on the result of the one before
+        contest.enter(name, functools.partial(call, tile), check)
+
+    # One round for all, then the full method for those that could win. Their first round, without rests, is dropped.
+    times = contest.run(rounds=1)
+    leaders = sorted(times, key=times.__getitem__)[:_FINALISTS]
+    close = [name for name in leaders if times[name] <= _FINALIST_MARGIN * times[leaders[0]]]
+    finalists = [name for name in times if name in (str(untuned), *close)]
+    for name in finalists:
+        contest.samples[name].clear()
+    times = contest.run(ROUNDS, rest_for(m) / 4, finalists)
+    timings = {
+        name: Timing(tile, times.get(name), len(contest.samples.get(name, ())), contest.failed.get(name))
+        for name, tile in tiles.items()
+    }
+    best = timings[min(finalists, key=times.__getitem__)] if finalists else None
+    return Trial(mode, shape, list(timings.values()), timings[str(untuned)], best)
+
+
+def try_weight(rig: Rig, mode: str, n: int, k: int, tokens: Sequence[int], bands: Sequence[int]) -> Iterator[Trial]:
+    weight = random_weight(rig, mode, n, k)
+    copies = cold_copies(weight.q)
+    for m in tokens:
+        yield _try_shape(rig, mode, m, weight, copies, bands)

@@ -1,0 +1,103 @@
+"""`bimetal tune`: times the candidate tiles on given shapes, and writes the winners as an overlay table."""
+
+import argparse
+import dataclasses
+import json
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+from bimetal.bench.markdown import number
+from bimetal.bench.model_shapes import model_weights
+from bimetal.bench.progress import progress, say
+from bimetal.bench.rig import Rig
+from bimetal.bench.settings import TOKENS
+from bimetal.bench.tuned_table import TunedTable
+from bimetal.bench.tuning import Trial, builds_to_try, try_weight
+from bimetal.cli.options import positive, weight_shape
+from bimetal.tiles.config import MODES, Shape
+
+Plan = dict[tuple[str, int, int], list[int]]  # the token counts still to do, by mode, N and K
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--weights", nargs="+", type=weight_shape, default=[], metavar="NxK", help="the weights to tune for")
+    add("--model", type=Path, metavar="CONFIG", help="also those of this Hugging Face config.json, or its folder")
+    add("--tp", type=positive, help="the model's tensor-parallel size (default: 1)")
+    add("--tokens", nargs="+", type=positive, default=TOKENS, metavar="M", help="default: %(default)s")
+    add("--modes", nargs="+", choices=MODES, help="default: all that the GPU has")
+    add("--bands", nargs="+", type=positive, default=[], metavar="ROWS", help="also try these values of a tile's band")
+    add("--output", type=Path, default=Path("tuned.yaml"), metavar="FILE", help="added to (default: %(default)s)")
+    add("--min-gain", type=float, metavar="PERCENT", help="write only rows that gain more than this")
+    add("--dump", type=Path, metavar="FILE", help="append every timing to this file, as JSON lines")
+
+
+def _weights(arguments: argparse.Namespace) -> list[tuple[int, int]]:
+    if arguments.tp and not arguments.model:
+        raise ValueError(f"--tp is {arguments.tp}, but it shards only the weights of --model, which is not given")
+    weights = arguments.weights + (model_weights(arguments.model, arguments.tp or 1) if arguments.model else [])
+    if not weights:
+        raise ValueError("there is nothing to tune: give --weights NxK or --model config.json")
+    return list(dict.fromkeys(weights))
+
+
+def _dump(path: Path, rig: Rig, trial: Trial) -> None:
+    context = {"arch": rig.target.name, "processors": rig.target.processors, "mode": trial.mode} | trial.shape._asdict()
+    with path.open("a", encoding="utf-8") as file:
+        for timing in trial.timings:
+            print(json.dumps(context | dataclasses.asdict(timing) | {"untuned": timing is trial.untuned}), file=file)
+
+
+def _label(trial: Trial) -> str:
+    return f"{trial.mode} {trial.shape.n}x{trial.shape.k} M={trial.shape.m}"
+
+
+def _describe(trial: Trial) -> str:
+    best = f"best {number(trial.best.us):>8} us {trial.best.tile}" if trial.best else "no candidate works"
+    line = f"{_label(trial):<28} untuned {number(trial.untuned.us):>8} us ({number(trial.gain, '+5.1f')}%), {best}"
+    if failed := [timing for timing in trial.timings if timing.failure]:
+        line += f"\n  FAILED: {len(failed)} of {len(trial.timings)} tiles, first {failed[0].tile}: {failed[0].failure}"
+    return line
+
+
+def _summarize(trials: list[Trial]) -> Iterator[str]:
+    for mode in dict.fromkeys(trial.mode for trial in trials):
+        if gains := [(t.gain, _label(t)) for t in trials if t.mode == mode and t.gain is not None]:
+            mean = 100 * (statistics.geometric_mean(1 + gain / 100 for gain, _ in gains) - 1)
+            worst, where = max(gains)
+            yield f"The untuned {mode} choice takes {mean:.1f}% longer than the best, and {worst:.1f}% at {where}."
+
+
+def _trials(rig: Rig, plan: Plan, bands: list[int]) -> Iterator[Trial]:
+    modes = dict.fromkeys(mode for mode, _, _ in plan)
+    rig.compile_ahead(build.kernel for mode in modes for build in builds_to_try(rig, mode))
+    by_weight = (trial for (mode, n, k), tokens in plan.items() for trial in try_weight(rig, mode, n, k, tokens, bands))
+    for _ in progress(range(sum(map(len, plan.values()))), "tuning"):
+        yield next(by_weight)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    weights, tokens, least = _weights(arguments), sorted(set(arguments.tokens)), arguments.min_gain
+    if least is not None and not least >= 0:
+        raise ValueError(f"--min-gain is {least}; it must be a percentage of 0 or more")
+    rig = Rig.open()
+    modes, table = rig.usable_modes(arguments.modes), TunedTable(arguments.output, rig.target)
+    plan = {
+        (mode, n, k): todo
+        for mode in modes
+        for n, k in weights
+        if (todo := [m for m in tokens if not table.has(mode, Shape(m, n, k))])
+    }
+    left, total = sum(map(len, plan.values())), len(modes) * len(weights) * len(tokens)
+    say(f"{rig.name}: {left} shapes to tune, and {total - left} already in {arguments.output}")
+
+    trials = []
+    for trial in _trials(rig, plan, arguments.bands):
+        if arguments.dump:
+            _dump(arguments.dump, rig, trial)
+        table.add(trial, tokens, with_row=least is None or trial.gain is None or trial.gain > least)
+        say(_describe(trial))
+        trials.append(trial)
+    say("\n".join([*_summarize(trials), f"To use the rows: export BIMETAL_CONFIGS={arguments.output.absolute()}"]))
+    return int(any(timing.failure for trial in trials for timing in trial.timings))
