@@ -45,7 +45,8 @@ def _rules(gemm: AiterGemm, call: AiterCall) -> Iterator[tuple[bool, str]]:
     (tile_m, tile_n, tile_k), (least, most) = gemm.tile, gemm.slices
     yield gemm.weight_layout == WEIGHT_LAYOUT, f"it needs the weight layout {gemm.weight_layout}"
     yield (call.sub_m, call.sub_n) == (tile_m, tile_n), f"its tile is {tile_m}x{tile_n}, not sub_m x sub_n"
-    yield least <= call.slices <= most, f"it takes {least} to {most} slices of K, and splitK asks for {call.slices}"
+    allowed = f"{least} to {most}" if least < most else least
+    yield least <= call.slices <= most, f"splitK asks for {call.slices} slices of K, and it takes {allowed}"
     yield call.out_dtype == torch.bfloat16, "it writes only bfloat16"
     yield call.m > 0 and call.n > 0, "the output is empty"
     yield call.n % tile_n == 0, f"N must be a multiple of {tile_n}"
