@@ -47,10 +47,11 @@ def hip_runtime() -> Any:
         raise BackendError(
             f"AMD GPUs need the hip-python package, for torch's ROCm ({torch.version.hip}): pip install 'bimetal[amd]'"
         ) from error
+    runtime: Any = hip  # only some releases have type stubs
     before = loaded_libraries("amdhip64")
     try:
         with _redirected(before[0]) if before else contextlib.nullcontext():
-            (status,) = hip.hipInit(0)
+            (status,) = runtime.hipInit(0)
     except RuntimeError as error:
         raise BackendError(f"hip-python could not load the HIP runtime: {error}") from error
     if len(loaded := loaded_libraries("amdhip64")) > 1:
@@ -60,13 +61,11 @@ def hip_runtime() -> Any:
         )
     if status:
         raise BackendError(f"hipInit failed: {status.name}")
-    return hip
+    return runtime
 
 
 def find_hiprtc() -> Path | None:
     """torch's own if it has one, else that of a ROCm installation."""
-    if loaded := loaded_libraries("hiprtc"):
-        return Path(loaded[0])
     folders = [Path(runtime).parent for runtime in loaded_libraries("amdhip64")]
     folders += [root / "lib" for root in (Path(torch.__file__).parent, *rocm_roots())]
     return next((path for folder in folders for path in sorted(folder.glob("libhiprtc.so*"))), None)

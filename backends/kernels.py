@@ -2,14 +2,20 @@
 
 import ctypes
 import functools
+import logging
 from dataclasses import dataclass
 
+from bimetal.backends.bundle import chosen_bundle
+from bimetal.backends.cache import cache_key
 from bimetal.backends.compiler import Compiler, compile_source, find_compiler
 from bimetal.backends.errors import BackendError
 from bimetal.backends.gpu import Gpu
 from bimetal.backends.kernel_args import KernelArgs, layout, layout_assertions
 from bimetal.backends.module import Function, Module
+from bimetal.backends.sources import headers_of
 from bimetal.backends.targets import Target
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,28 @@ class Kernel:
         compiler = compiler or find_compiler(target.name)
         return compile_source(self.source, target, [compiler.no_contraction], compiler)
 
+    def identity(self, target: Target) -> tuple[str, str, str]:
+        """What a bundle knows it by: its name, its macros, and a digest of its source."""
+        headers = headers_of(f'#include "hip/platform.h"\n{self.source}', target.vendor)
+        macros = " ".join(f"{name}={value}" for name, value in self.macros)
+        return self.name, macros, cache_key(self.source, sorted(headers.items()))
+
+    def code_object(self, target: Target) -> bytes:
+        """From the bundle if there is one that lists it, else from the disk cache or the compiler."""
+        if (bundle := chosen_bundle()) is None:
+            return self.compile(target)
+        name, macros, source = self.identity(target)
+        if (image := bundle.find(target, name, macros, source)) is not None:
+            return image
+        contents = ", ".join(bundle.architectures) or "nothing"
+        absent = f"the bundle {bundle.folder}, built for {contents}, has no {target.name} object of {name} ({macros})"
+        try:
+            compiler = find_compiler(target.name)
+        except BackendError as error:
+            raise BackendError(f"{absent}, and {error}") from error
+        _log.warning("Compiling, because %s", absent)
+        return self.compile(target, compiler)
+
     def new_args(self) -> KernelArgs:
         return layout(self.args_struct)()
 
@@ -36,7 +64,7 @@ class Kernel:
 # Never evicted or closed, since a captured graph may launch any of them. Tile configs bound their number.
 @functools.cache
 def _module(kernel: Kernel) -> Module:
-    return Module(kernel.compile)
+    return Module(kernel.code_object)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from unittest import mock
 
 import torch
@@ -9,7 +10,9 @@ import torch
 import bimetal
 from bimetal.backends import selector
 from bimetal.backends.amd import AmdGpu
+from bimetal.backends.compiler import find_compiler
 from bimetal.backends.errors import BackendError
+from bimetal.ops.plans import plans
 from tests import emulator
 
 CPU = torch.device("cpu")
@@ -36,14 +39,33 @@ class EmulatedGpu(AmdGpu):
         return BackendError(f"{super()._failure(call, status)}: {emulator.last_fault()}")
 
 
+@contextlib.contextmanager
+def amd_compiler(choice):
+    """Sets BIMETAL_AMD_COMPILER, which is otherwise read once."""
+    find_compiler.cache_clear()
+    try:
+        with mock.patch.dict(os.environ, BIMETAL_AMD_COMPILER=str(choice)):
+            yield
+    finally:
+        find_compiler.cache_clear()
+
+
 # One for each target, so that its kernels are loaded once.
 _gpu = functools.cache(EmulatedGpu)
 
 
 @contextlib.contextmanager
-def emulated_gpu(target_name):
-    """Inside, CPU tensors are on a GPU of that target, which this yields."""
-    gpu = _gpu(target_name)
+def plain_cpu():
+    """Suspends `emulated_gpu`."""
+    with mock.patch.dict(selector._gpus), mock.patch.dict(plans, clear=True):
+        del selector._gpus[CPU]
+        yield
+
+
+@contextlib.contextmanager
+def emulated_gpu(target_name, *, fresh=False):
+    """Inside, CPU tensors are on a GPU of that target, which this yields. A `fresh` one has loaded no kernels yet."""
+    gpu = (EmulatedGpu if fresh else _gpu)(target_name)
     with mock.patch.dict(selector._gpus, {CPU: gpu}), emulator.tracking_pointers():
         bimetal.reload_configs()
         try:

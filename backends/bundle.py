@@ -1,0 +1,136 @@
+"""Bundles: folders of prebuilt code objects, with a manifest that says what each is and what it was built from."""
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from bimetal.backends.errors import BackendError
+from bimetal.backends.hsaco import read_code_object
+from bimetal.backends.targets import Target
+from bimetal.backends.yaml_files import FileError, check_keys, read_yaml, sections
+
+VERSION = 1
+MANIFEST = "manifest.yaml"
+_ELF_MACHINE_CUDA = 190
+
+# A file's path is made of these fields, so the patterns also keep it inside the bundle.
+_DIGEST = "[0-9a-f]{64}"
+_PATTERNS = {"arch": "(sm_|gfx)[0-9a-z]{1,8}", "kernel": "[a-z0-9_]{1,64}", "source": _DIGEST, "sha256": _DIGEST}
+
+
+class Entry(NamedTuple):
+    arch: str
+    kernel: str
+    macros: str
+    source: str  # a digest of all the text that was compiled
+    sha256: str  # of the object
+    compiler: str
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.arch, self.kernel, self.macros
+
+    @property
+    def file(self) -> str:
+        """Named by its contents, so that a rebuild that stops half way leaves the old bundle whole."""
+        return f"{self.arch}/{self.kernel}-{self.sha256[:16]}.{'hsaco' if self.arch.startswith('gfx') else 'cubin'}"
+
+
+class Bundle:
+    def __init__(self, folder: Path, entries: Iterable[Entry] = ()) -> None:
+        self.folder, self.entries = folder, {entry.key: entry for entry in entries}
+
+    @classmethod
+    def read(cls, folder: Path) -> "Bundle":
+        document, bundle = read_yaml(folder / MANIFEST, VERSION), cls(folder)
+        with document.blamed():
+            check_keys(document, ("version", "objects"), ("objects",))
+        for section in sections(document, "objects"):
+            with section.blamed():
+                check_keys(section, Entry._fields, Entry._fields)
+                for name, value in section.items():
+                    if not isinstance(value, str) or not re.fullmatch(_PATTERNS.get(name, ".*"), value):
+                        raise ValueError(f"{name} is {value!r}; it must be text matching {_PATTERNS.get(name, '.*')}")
+                entry = Entry(**section)
+                if bundle.entries.setdefault(entry.key, entry) != entry:
+                    raise ValueError(f"an earlier entry gives another object for this {entry.arch} {entry.kernel}")
+        return bundle
+
+    @property
+    def architectures(self) -> list[str]:
+        return sorted({entry.arch for entry in self.entries.values()})
+
+    def find(self, target: Target, kernel: str, macros: str, source: str) -> bytes | None:
+        """None if the bundle does not list it. An object that is listed and unfit is an error."""
+        if (entry := self.entries.get((target.name, kernel, macros))) is None:
+            return None
+        path = self.folder / entry.file
+
+        def unfit(fault: str) -> BackendError:
+            return BackendError(f"{path} {fault}. Run `bimetal build` again, or unset BIMETAL_BUNDLE")
+
+        if entry.source != source:
+            raise unfit("is stale: it was built from another version of bimetal's source")
+        try:
+            image = path.read_bytes()
+        except OSError as error:
+            raise unfit(f"cannot be read: {error.strerror}") from None
+        if hashlib.sha256(image).hexdigest() != entry.sha256:
+            raise unfit("is corrupt: its SHA-256 is not the manifest's")
+        if (built_for := _built_for(image, target)) != target.name:
+            raise unfit(f"is for {built_for}, not {target.name}")
+        return image
+
+    def add(self, target: Target, kernel: str, macros: str, source: str, image: bytes, compiler: str) -> None:
+        """Writes the object. Readers see it once the manifest is saved."""
+        entry = Entry(target.name, kernel, macros, source, hashlib.sha256(image).hexdigest(), compiler)
+        _replace(self.folder / entry.file, image)
+        self.entries[entry.key] = entry
+
+    def save(self) -> None:
+        document = {"version": VERSION, "objects": [entry._asdict() for entry in sorted(self.entries.values())]}
+        _replace(self.folder / MANIFEST, yaml.safe_dump(document, sort_keys=False, width=1000).encode())
+
+
+def _replace(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{os.getpid()}.draft")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _built_for(image: bytes, target: Target) -> str:
+    """The architecture according to the object itself."""
+    if image[:4] != b"\x7fELF" or len(image) < 64:
+        # NVRTC gives PTX for a chip newer than itself, and the driver finishes that for any later one.
+        return target.name if target.vendor == "nvidia" and b"\n.target sm_" in image else "no GPU"
+    if int.from_bytes(image[18:20], "little") != _ELF_MACHINE_CUDA:
+        return read_code_object(image).target
+    capability = image[49 if image[8] >= 8 else 48]  # version 8 of the format moved it within the flags
+    return "sm_90a" if capability == 90 else f"sm_{capability}"
+
+
+def chosen_bundle() -> Bundle | None:
+    """The one that BIMETAL_BUNDLE names."""
+    if not (name := os.environ.get("BIMETAL_BUNDLE")):
+        return None
+    folder = Path(name).expanduser().absolute()
+    try:
+        status = (folder / MANIFEST).stat()
+    except OSError as error:
+        raise FileError(f"BIMETAL_BUNDLE names {folder}, but its {MANIFEST} cannot be read: {error.strerror}") from None
+    return _read(folder, (status.st_ino, status.st_mtime_ns, status.st_size))
+
+
+@functools.lru_cache(maxsize=1)
+def _read(folder: Path, _manifest_identity: object) -> Bundle:
+    return Bundle.read(folder)

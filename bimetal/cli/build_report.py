@@ -1,0 +1,51 @@
+"""`bimetal build --report`: what each AMD tile takes of a compute unit, as a Markdown table."""
+
+from collections.abc import Collection, Sequence
+
+from bimetal.backends.hsaco import KernelInfo, read_code_object
+from bimetal.backends.targets import KIB, Target
+from bimetal.cli.parallel import compile_each
+from bimetal.ops.catalog import gemm_builds
+from bimetal.tiles.build import Build
+from bimetal.tiles.cost import ceil_div
+
+_SIMDS = 4  # in a CDNA compute unit, and in an RDNA workgroup processor
+
+
+def resident_blocks(build: Build, registers: int) -> int:
+    """How many blocks one processor can hold at once."""
+    if build.target.warp_size == 64:
+        register_file, granule, most_waves, lds_bytes = 512, 8, 8, build.target.shared_bytes
+    else:
+        register_file, granule, most_waves, lds_bytes = 1536, 24, 16, 128 * KIB
+    waves_per_simd = min(register_file // (ceil_div(registers, granule) * granule), most_waves)
+    return min(_SIMDS * waves_per_simd // build.consumer_warps, lds_bytes // build.shared_bytes)
+
+
+def _cell(kernels: Sequence[tuple[Build, KernelInfo]]) -> str:
+    """The worst of a mode's variants."""
+    if not kernels:
+        return "-"
+    registers = max(info.vector_registers for _, info in kernels)
+    lds = max(build.shared_bytes for build, _ in kernels)
+    blocks = min(resident_blocks(build, info.vector_registers) for build, info in kernels)
+    scratch = max(info.scratch_bytes for _, info in kernels)
+    return f"{registers} / {lds / KIB:.1f} / {blocks}" + (f", {scratch} bytes of scratch" if scratch else "")
+
+
+def resource_table(targets: Sequence[Target], modes: Collection[str], jobs: int | None) -> str:
+    if foreign := [target.name for target in targets if target.vendor != "amd"]:
+        raise ValueError(f"--arch is {foreign[0]}; --report describes AMD architectures only")
+    builds = [build for target in targets for build in gemm_builds(target, modes)]
+    kernels = list(dict.fromkeys((build.kernel, build.target) for build in builds))
+    images = dict(zip(kernels, compile_each(lambda job: job[0].compile(job[1]), kernels, jobs), strict=True))
+    infos = {build: read_code_object(images[build.kernel, build.target]).kernels["gemm"] for build in builds}
+
+    rows = [["Target", "Tile", "Waves", "Stages", *modes], ["---"] * (4 + len(modes))]
+    for target, tile in dict.fromkeys((build.target, build.tile) for build in builds):
+        own = [(build, info) for build, info in infos.items() if (build.target, build.tile) == (target, tile)]
+        cells = [_cell([(build, info) for build, info in own if build.variant.mode == mode]) for mode in modes]
+        shape = f"{tile.m}x{tile.n}x{tile.k}", f"{tile.warps_m}x{tile.warps_n}", str(tile.stages)
+        rows.append([target.name, *shape, *cells])
+    legend = "Each cell is vector registers / KiB of LDS / blocks resident on a processor."
+    return "\n".join([legend, "", *(f"| {' | '.join(row)} |" for row in rows)])

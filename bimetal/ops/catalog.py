@@ -1,0 +1,35 @@
+"""Every kernel that the ops may launch on a target."""
+
+from collections.abc import Collection
+
+import torch
+
+from bimetal.backends.kernels import Kernel
+from bimetal.backends.targets import Target
+from bimetal.ops.attention_launch import attention_kernels
+from bimetal.ops.checks import FLOAT_TYPES
+from bimetal.ops.quantize_launch import WIDTHS, quantize_kernel
+from bimetal.ops.shuffle import LAYOUTS
+from bimetal.tiles.build import Build
+from bimetal.tiles.config import MODES, Variant
+from bimetal.tiles.selection import listed_builds
+
+
+def gemm_variants(target: Target) -> list[Variant]:
+    int8 = [Variant(torch.int8), Variant(torch.int8, "zero_point")]
+    shuffled = [Variant(torch.int8, shuffle_rows=rows) for rows, _ in LAYOUTS]
+    fp8 = [Variant.of_mode(mode, dtype) for dtype in target.fp8_types for mode in MODES if mode != "int8"]
+    return [*int8, *shuffled, *fp8]
+
+
+def gemm_builds(target: Target, modes: Collection[str] = MODES) -> list[Build]:
+    """Each listed tile in each variant. Some share a kernel."""
+    variants = [variant for variant in gemm_variants(target) if variant.mode in modes]
+    return [build for variant in variants for build in listed_builds(variant, target)]
+
+
+def all_kernels(target: Target, modes: Collection[str] = MODES) -> list[Kernel]:
+    """`modes` limits the GEMMs only."""
+    quantizers = [quantize_kernel(dtype, width) for dtype in FLOAT_TYPES for width in WIDTHS]
+    gemms = [build.kernel for build in gemm_builds(target, modes)]
+    return list(dict.fromkeys([*gemms, *quantizers, *attention_kernels()]))
