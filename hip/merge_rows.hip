@@ -13,7 +13,13 @@ constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
 constexpr int kLoadsInFlight = 4;  // per thread, which makes one turn
 constexpr i32 kNoRow = -1;
 
-using Unit = Either<BIMETAL_UNIT_BYTES == 16, Pack<u32, 4>, Either<BIMETAL_UNIT_BYTES == 4, u32, u16>>;
+// Copied word by word, which still makes one access. Copied whole, an array of these stays in scratch memory on AMD.
+struct alignas(16) FourWords {
+  u32 x, y, z, w;
+  BIMETAL_INLINE void operator=(const FourWords& from) { x = from.x, y = from.y, z = from.z, w = from.w; }
+};
+
+using Unit = Either<BIMETAL_UNIT_BYTES == 16, FourWords, Either<BIMETAL_UNIT_BYTES == 4, u32, u16>>;
 
 struct RowRange {
   i32 first, end;
