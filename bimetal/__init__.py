@@ -1,8 +1,11 @@
 """int8 and FP8 kernels for LLM inference, written once in HIP and run as torch ops on NVIDIA and AMD GPUs."""
 
+from bimetal import nn
 from bimetal.backends.errors import BackendError, CompileError
 from bimetal.backends.module import Module
 from bimetal.backends.versions import compute_capability, cudnn_version, runtime_version
+from bimetal.nn.compiling import compile_options
+from bimetal.nn.convert import quantize_
 from bimetal.ops.aiter import gemm_a8w8_asm
 from bimetal.ops.gemm import gemm
 from bimetal.ops.linear import conv1x1, linear
@@ -22,6 +25,7 @@ __all__ = [
     "CompileError",
     "Module",
     "TileConfig",
+    "compile_options",
     "compute_capability",
     "conv1x1",
     "cudnn_version",
@@ -30,10 +34,12 @@ __all__ = [
     "get_rng_offset",
     "linear",
     "merge_prefill_decode_output",
+    "nn",
     "num_segments",
     "num_segments_on_device",
     "populate_rng_state",
     "quantize",
+    "quantize_",
     "quantize_asymmetric",
     "reload_configs",
     "runtime_version",

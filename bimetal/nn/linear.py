@@ -1,0 +1,125 @@
+"""The 8-bit counterpart of torch.nn.Linear."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bimetal.nn.no_gradient import refusing_backward
+from bimetal.nn.scheme import Scheme
+from bimetal.ops.checks import FLOAT_TYPES, check_dtype, check_integer, check_tensor, one_of, shape_error
+from bimetal.ops.gemm import gemm
+from bimetal.ops.quantize import quantize, quantize_asymmetric
+from bimetal.ops.zero_point import quantize_with_zero_point
+
+
+class Linear(torch.nn.Module):
+    """Quantizes its input, multiplies it by an 8-bit weight, and returns the input's dtype. For inference only.
+
+    A new layer holds zeros: fill it with `load_state_dict`, or make it with `from_float`. `dtype` is the bias's.
+    """
+
+    _version = 1  # of the state_dict, which torch records in its metadata
+
+    weight: Tensor
+    weight_scale: Tensor
+    input_scale: Tensor | None
+    input_zero_point: Tensor | None
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        scheme: Scheme | str = "int8",
+    ) -> None:
+        super().__init__()
+        check_integer("in_features", in_features, 1)
+        check_integer("out_features", out_features, 1)
+        check_dtype("dtype", dtype or torch.get_default_dtype(), FLOAT_TYPES)
+        self.in_features, self.out_features = in_features, out_features
+        self.scheme = scheme = Scheme.of(scheme)
+
+        def filled(shape: tuple[int, ...], value: int, dtype: torch.dtype | None) -> Tensor:
+            return torch.full(shape, value, dtype=dtype or torch.get_default_dtype(), device=device)
+
+        # Buffers, since libraries take a model's dtype from its first floating-point parameter.
+        self.register_buffer("weight", filled((out_features, in_features), 0, scheme.dtype))
+        scale_shape, is_static = scheme.weight_scale_shape(out_features, in_features), scheme.inputs == "static"
+        self.register_buffer("weight_scale", filled(scale_shape, 1, torch.float32))
+        self.register_buffer("input_scale", filled((1,), 1, torch.float32) if is_static else None)
+        has_zero_point = is_static and scheme.asymmetric
+        self.register_buffer("input_zero_point", filled((1,), 0, torch.int32) if has_zero_point else None)
+        self.register_parameter("bias", torch.nn.Parameter(filled((out_features,), 0, dtype), False) if bias else None)
+
+    @classmethod
+    def from_float(cls, layer: torch.nn.Linear, scheme: Scheme | str = "int8") -> "Linear":
+        """Rounds `layer`'s weight to nearest, on its device. `layer` is left as it is."""
+        scheme = Scheme.of(scheme)
+        check_convertible("layer", layer, scheme)
+        new = cls(layer.in_features, layer.out_features, False, "meta", layer.weight.dtype, scheme=scheme)
+        granularity = "token" if scheme.weights == "channel" else scheme.weights
+        new.weight, new.weight_scale = quantize(layer.weight.detach(), scheme.dtype, granularity)
+        if layer.bias is not None:
+            new.bias = torch.nn.Parameter(layer.bias.detach().clone(), requires_grad=False)
+        return new.train(layer.training)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, scheme = self.weight, self.scheme
+        is_float = isinstance(x, Tensor) and x.dtype in FLOAT_TYPES
+        if not is_float or x.device != weight.device or x.shape[-1:] != weight.shape[1:]:
+            check_tensor("x", x, FLOAT_TYPES, ("the layer", weight))
+            raise shape_error("x", x, f"[..., {self.in_features}]")
+
+        scale, zero_point = self.input_scale, self.input_zero_point
+        if scale is not None and zero_point is not None:
+            q = quantize_with_zero_point(x, scale, zero_point)
+        elif scheme.asymmetric:
+            q, scale, zero_point = quantize_asymmetric(x)
+        else:
+            q, scale = quantize(x, scheme.dtype, scheme.inputs if scale is None else "tensor", scale)
+        result = gemm(q, weight, scale, self.weight_scale, self.bias, out_dtype=x.dtype, a_zero_point=zero_point)
+        return refusing_backward(result, x) if x.requires_grad and torch.is_grad_enabled() else result
+
+    def extra_repr(self) -> str:
+        scheme = self.scheme
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
+            f"{one_of([scheme.dtype])}, weights={scheme.weights}, inputs={scheme.inputs}"
+        ) + ", asymmetric" * scheme.asymmetric
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
+        """`half()`, `to(dtype)` and the like all come through here. The buffers follow only their device."""
+
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            if not any(tensor is buffer for buffer in self._buffers.values()):
+                return fn(tensor)
+            probe = fn(tensor.new_empty(0))
+            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+        return super()._apply(keeping_dtype, recurse)  # type: ignore[no-any-return]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        """torch would cast a weight of another dtype, and so turn a float checkpoint into zeros."""
+        weight, errors = state_dict.get(f"{prefix}weight"), rest[-1]
+        if isinstance(weight, Tensor) and weight.dtype != self.scheme.dtype:
+            errors.append(f"{prefix}weight is {one_of([weight.dtype])}; it must be {one_of([self.scheme.dtype])}")
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def check_convertible(name: str, layer: object, scheme: Scheme) -> None:
+    if not isinstance(layer, torch.nn.Linear):
+        raise TypeError(f"{name} is {type(layer).__name__}; it must be a torch.nn.Linear")
+    if scheme.inputs == "static":
+        raise ValueError(
+            "the scheme's inputs are 'static', which needs calibration; load such layers from a checkpoint"
+        )
+    if 0 in check_tensor(f"{name}.weight", layer.weight, FLOAT_TYPES).shape:
+        raise shape_error(f"{name}.weight", layer.weight, "at least [1, 1]")
+    scheme.check_runs_on(layer.weight.device)

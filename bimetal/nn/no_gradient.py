@@ -1,0 +1,35 @@
+"""Makes a backward pass through a layer fail, where it would otherwise leave gradients out in silence."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bimetal.ops.plans import register_op
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, result: Tensor, x: Tensor) -> Tensor:
+        context.columns = x.shape[-1]
+        return result.clone()  # autograd forbids changing a returned input in place, as ReLU(inplace=True) would
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, torch.ops.bimetal.refuse_backward(gradient, context.columns)
+
+
+def refusing_backward(result: Tensor, x: Tensor) -> Tensor:
+    return _NoGradient.apply(result, x)  # type: ignore[no-any-return]
+
+
+def _refuse(gradient: Tensor, columns: int) -> Tensor:
+    raise RuntimeError("bimetal.nn.Linear is for inference and has no backward pass; train with torch.nn.Linear")
+
+
+# As an op it raises only when run. torch.compile traces the backward pass even if nobody will call it.
+register_op(
+    "refuse_backward(Tensor gradient, SymInt columns) -> Tensor",
+    _refuse,
+    lambda gradient, columns: gradient.new_empty((*gradient.shape[:-1], columns)),
+)

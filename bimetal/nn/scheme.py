@@ -1,0 +1,69 @@
+"""How a layer's weight and input are quantized."""
+
+from dataclasses import dataclass
+
+import torch
+
+from bimetal.backends.selector import find_gpu
+from bimetal.ops.checks import check_dtype, one_of
+from bimetal.tiles.build import GROUP
+from bimetal.tiles.cost import ceil_div
+
+_INPUTS_FOR_WEIGHTS = {
+    "channel": ("token", "tensor", "static"),
+    "tensor": ("token", "tensor", "static"),
+    "block": ("group",),
+}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """
+    Args:
+        dtype: int8 or float8_e4m3fn, for both weight and input.
+        weights: What shares a scale: a `"channel"`, the `"tensor"`, or a 128x128 `"block"` (FP8 only).
+        inputs: Measured in each call per `"token"`, per `"tensor"` or per `"group"` of 128 (with blocks), or
+            `"static"`: one stored scale.
+        asymmetric: Gives int8 inputs a zero point, per token or static.
+    """
+
+    dtype: torch.dtype
+    weights: str = "channel"
+    inputs: str = "token"
+    asymmetric: bool = False
+
+    def __post_init__(self) -> None:
+        check_dtype("dtype", self.dtype, (torch.int8, torch.float8_e4m3fn))
+        if self.weights not in _INPUTS_FOR_WEIGHTS:
+            raise ValueError(f"weights is {self.weights!r}; it must be {one_of(map(repr, _INPUTS_FOR_WEIGHTS))}")
+        if self.inputs not in (allowed := _INPUTS_FOR_WEIGHTS[self.weights]):
+            needed = one_of(map(repr, allowed))
+            raise ValueError(f"inputs is {self.inputs!r}; with {self.weights!r} weights it must be {needed}")
+        if self.weights == "block" and self.dtype == torch.int8:
+            raise ValueError("weights is 'block', but dtype is int8; block scales need FP8")
+        if self.asymmetric and (self.dtype != torch.int8 or self.inputs not in ("token", "static")):
+            given = f"{one_of([self.dtype])} with {self.inputs!r} inputs"
+            raise ValueError(f"asymmetric is set for {given}; it needs int8 with 'token' or 'static' inputs")
+
+    @staticmethod
+    def of(scheme: "Scheme | str") -> "Scheme":
+        if isinstance(scheme, Scheme):
+            return scheme
+        if not isinstance(scheme, str) or scheme not in SCHEMES:
+            raise ValueError(f"scheme is {scheme!r}; it must be {one_of([*map(repr, SCHEMES), 'a bimetal.nn.Scheme'])}")
+        return SCHEMES[scheme]
+
+    def weight_scale_shape(self, n: int, k: int) -> tuple[int, ...]:
+        return {"channel": (n, 1), "tensor": (1,), "block": (ceil_div(n, GROUP), ceil_div(k, GROUP))}[self.weights]
+
+    def check_runs_on(self, device: torch.device) -> None:
+        gpu = None if device.type == "meta" else find_gpu(device)
+        if gpu and self.dtype not in (torch.int8, *gpu.target.fp8_types):
+            raise ValueError(f"the scheme is FP8, but {gpu.name} ({gpu.target.name}) has no FP8 matrix units; use int8")
+
+
+SCHEMES = {
+    "int8": Scheme(torch.int8),
+    "fp8": Scheme(torch.float8_e4m3fn),
+    "fp8_block": Scheme(torch.float8_e4m3fn, "block", "group"),
+}
