@@ -33,7 +33,7 @@ class _Function(NamedTuple):
 class AmdGpu(Gpu):
     def __init__(self, device: torch.device) -> None:
         self._hip, self._index = hip_runtime(), device.index
-        properties = self._call("hipGetDeviceProperties", self._index)
+        properties = self._properties()
         name, architecture = _text(properties.name), _text(properties.gcnArchName).partition(":")[0]
         if architecture not in AMD_TARGETS:
             raise BackendError(f"{device} ({name}) is a {architecture}; bimetal supports {', '.join(AMD_TARGETS)}")
@@ -41,6 +41,14 @@ class AmdGpu(Gpu):
         super().__init__(device, name or architecture, target)
         version = self._call("hipRuntimeGetVersion")
         self.vendor_library = f"hip-python, HIP {version // 10_000_000}.{version // 100_000 % 100}"
+
+    def _properties(self) -> Any:
+        try:
+            return self._call("hipGetDeviceProperties", self._index)
+        except TypeError:  # older hip-python fills in a struct that it is given
+            properties = self._hip.hipDeviceProp_t()
+            self._call("hipGetDeviceProperties", properties, self._index)
+            return properties
 
     def _failure(self, call: str, status: Any) -> BackendError:
         # Left in place, the error would be blamed on torch's next launch.
