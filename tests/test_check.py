@@ -1,0 +1,89 @@
+"""`bimetal check` passes on a sound GPU, and fails on planted faults."""
+
+import contextlib
+import re
+
+import pytest
+import torch
+
+from bimetal.backends import sources
+from bimetal.cli import check, main
+from bimetal.ops.catalog import all_kernels, gemm_builds
+from tests import emulator
+from tests.emulated_gpu import amd_compiler, emulated_gpu, plain_cpu
+
+
+@contextlib.contextmanager
+def checked_gpu(name, monkeypatch, *, fresh=False):
+    """On the emulator both sides have CPU tensors, so the expected results need it suspended."""
+    monkeypatch.setattr(check, "_on_cpu", plain_cpu()(check._on_cpu))
+    with emulated_gpu(name, fresh=fresh) as gpu:
+        yield gpu
+
+
+@pytest.mark.parametrize("name", ["gfx942", "gfx1100"])
+def test_it_passes_and_launches_every_kind_of_kernel(name, monkeypatch, capsys):
+    with checked_gpu(name, monkeypatch) as gpu:
+        emulator.take_launches()
+        status = main(["check"])
+    report = capsys.readouterr().out
+    assert status == 0, report
+    assert f"({name}, {gpu.target.processors} processors)" in report
+    assert sum(map(int, re.findall(r"ok +tiles.*: (\d+) of", report))) == len(gemm_builds(gpu.target))
+    assert {launch.symbol for launch in emulator.take_launches()} >= {k.name for k in all_kernels(gpu.target)}
+
+
+@pytest.mark.needs("hardware")
+def test_it_passes_on_hardware(backend, capsys):
+    assert main(["check", "--device", str(backend.device)]) == 0, capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("file", "sound", "faulty", "only", "symptom"),
+    [
+        (
+            "hip/arch/cdna.h",
+            "{lane % 16, lane / 16}",
+            "{lane % 16 ^ 1, lane / 16}",
+            "int8: {loop: mma, m: 16,",
+            "wrong",
+        ),
+        ("hip/arch/cdna.h", "kRecodesToFnuz ? 4 : 1", "1", "fp8_block: {loop: mma, m: 16,", "wrong"),
+        ("hip/arch/chunks.h", "| nans;", ";", "every float8_e4m3fn byte", "has 16 wrong"),
+        ("hip/arch/feed.h", "kPiece == kFirstRefill", "false", "int8: {loop: mma, m: 64,", "race"),
+        ("hip/gemm/stage.h", "lesser(own_row(i), rows - 1)", "own_row(i)", "int8: {loop: mma, m: 16,", "out of bounds"),
+    ],
+    ids=["lane map", "FP8 factor", "FP8 NaN", "barrier", "edge"],
+)
+def test_a_planted_fault_fails_it(file, sound, faulty, only, symptom, monkeypatch, capsys):
+    files = dict(sources.source_files())
+    assert sound in files[file]
+    files[file] = files[file].replace(sound, faulty)
+    monkeypatch.setattr(sources, "source_files", lambda: files)
+    with checked_gpu("gfx942", monkeypatch, fresh=True):
+        assert main(["check", "--only", only]) == 1
+    report = capsys.readouterr().out
+    assert re.search(rf"^FAIL .*{symptom}.*0 passed, 1 failed", report, re.MULTILINE | re.DOTALL), report
+
+
+def test_a_kernel_that_cannot_be_built_is_a_failure_in_the_report(monkeypatch, capsys):
+    with amd_compiler("absent"), checked_gpu("gfx942", monkeypatch, fresh=True):
+        assert main(["check", "--only", "attention", "--verbose"]) == 1
+    report = capsys.readouterr().out
+    assert "FAIL  attention helpers: 0 of 3" in report
+    assert "BackendError: BIMETAL_AMD_COMPILER is 'absent'" in report
+
+
+def test_checking_nothing_is_not_a_pass(monkeypatch, capsys):
+    assert main(["check", "--device", "cpu"]) == 1
+    assert "needs a GPU" in capsys.readouterr().err
+    with checked_gpu("gfx942", monkeypatch):
+        assert main(["check", "--only", "no such check"]) == 1
+    assert "in no check's name" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("device", ["gpu", f"cuda:{torch.cuda.device_count()}"])
+def test_a_bad_device(device, capsys):
+    with pytest.raises(SystemExit):
+        main(["check", "--device", device])
+    assert device in capsys.readouterr().err
