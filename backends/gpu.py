@@ -1,7 +1,9 @@
 """What the rest of the package asks of a GPU, whoever made it."""
 
+import functools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +37,16 @@ class Gpu(ABC):
     def current_stream(self) -> int:
         # torch.cuda.current_stream() costs as much as a launch.
         return torch._C._cuda_getCurrentRawStream(self.device.index)
+
+    def allocator(self, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """`torch.empty`, through the entry that compiled models use where it can: that takes a third of the time."""
+        empty = functools.partial(torch.empty, tuple(shape), dtype=dtype, device=self.device)
+        on_current_device = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        if on_current_device is None or self.device.type != "cuda":
+            return empty
+        arguments = tuple(shape), tuple(math.prod(shape[index + 1 :]) for index in range(len(shape))), dtype
+        current_device, index = torch._C._cuda_getDevice, self.device.index
+        return lambda: on_current_device(*arguments) if current_device() == index else empty()
 
     def is_capturing(self) -> bool:
         with torch.cuda.device(self.device):

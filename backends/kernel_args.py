@@ -87,6 +87,11 @@ def dtype_code(dtype: torch.dtype) -> int:
     return enum_value("DType", dtype_name(dtype))
 
 
+def set_divisor(field: KernelArgs, value: int) -> None:
+    shift = 31 + (value - 1).bit_length()
+    field.value, field.multiplier, field.shift = value, -(-(1 << shift) // value), shift
+
+
 def _struct(name: str) -> tuple[int, list[Field]]:
     """A struct's declared alignment, and its fields."""
     match = re.search(rf"struct (?:alignas\((\d+)\) )?{name} \{{(.*?)\}}", _declarations(), re.DOTALL)

@@ -124,13 +124,6 @@ class NvidiaGpu(Gpu):
             if size > _call("cuFuncGetAttribute", limit, function):
                 _call("cuFuncSetAttribute", function, limit, size)
 
-    def resident_clusters(self, function: Handle, geometry: Geometry) -> int:
-        """How many clusters can run at once. A cluster cannot span two groups of SMs, so some SMs may be left over."""
-        self._allow_shared_memory(function, geometry.shared_bytes)
-        config = self._launch_config(dataclasses.replace(geometry, overlaps=False))
-        with self._as_current():
-            return int(_call("cuOccupancyMaxActiveClusters", function, config))
-
     def prepare_launch(self, function: Handle, args: KernelArgs, geometry: Geometry) -> Launch:
         if geometry.shared_bytes:
             self._allow_shared_memory(function, geometry.shared_bytes)

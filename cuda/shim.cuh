@@ -19,6 +19,10 @@ BIMETAL_INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpSiz
 BIMETAL_INLINE u32 exchange_lanes(u32 value, int lane_mask) { return __shfl_xor_sync(~0u, value, lane_mask); }
 BIMETAL_INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+BIMETAL_INLINE void start_copy_to_shared(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
 // Blocks with adjacent ids already share the one L2 cache.
 BIMETAL_INLINE int block_in_cache_order(int /*blocks*/) { return blockIdx.x; }
 
@@ -39,9 +43,10 @@ BIMETAL_INLINE void await_previous_kernel() {
 BIMETAL_INLINE void pin(i32& value) { asm volatile("" : "+r"(value)); }
 BIMETAL_INLINE void pin(float& value) { asm volatile("" : "+f"(value)); }
 
+BIMETAL_INLINE u32 greater_halves(u32 a, u32 b) { return __vmaxu2(a, b); }
+BIMETAL_INLINE i32 greater_halves(i32 a, i32 b) { return __vmaxs2(a, b); }
 BIMETAL_INLINE i32 add_bytes(i32 sum, i32 bytes) { return __dp4a(bytes, 0x01010101, sum); }
 BIMETAL_INLINE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
-BIMETAL_INLINE float absolute(float x) { return fabsf(x); }
 BIMETAL_INLINE float round_to_integer(float x) { return rintf(x); }
 
 BIMETAL_INLINE float approximate_exp2(float x) {

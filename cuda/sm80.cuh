@@ -18,7 +18,6 @@ struct Copier {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
                  : "memory");
   }
-  BIMETAL_INLINE void finish(u8* /*to*/) {}
 
   static BIMETAL_INLINE void end_step() { asm volatile("cp.async.commit_group;" ::: "memory"); }
   static BIMETAL_INLINE void await_oldest_step() {

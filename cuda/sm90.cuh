@@ -48,13 +48,17 @@ class ClusterExchange {
   BIMETAL_INLINE void open() const { sync_cluster(); }
 
   BIMETAL_INLINE void write(u32 patch, int pack, SumPack sums) {
-    send_to_block(patch % slices_, &at(slice_, patch, pack), bit_cast<Pack<u32, 4>>(sums), arrived_);
-    if (owns(patch)) ++own_packs_;
+    if (owns(patch)) {
+      at(slice_, patch, pack) = sums;
+      ++own_packs_;
+    } else {
+      send_to_block(patch % slices_, &at(slice_, patch, pack), bit_cast<Pack<u32, 4>>(sums), arrived_);
+    }
   }
 
   // No block exits before all that is sent to it has arrived.
   BIMETAL_INLINE bool meet() const {
-    const u32 bytes = __reduce_add_sync(~0u, own_packs_) * slices_.value * sizeof(SumPack);
+    const u32 bytes = __reduce_add_sync(~0u, own_packs_) * (slices_.value - 1) * sizeof(SumPack);
     if (lane_index() == 0) arrived_.arrive_expecting(bytes);
     arrived_.await(0);
     return bytes > 0;
@@ -181,13 +185,13 @@ class Pipeline {
   BIMETAL_INLINE int team() const { return kTeams > 1 ? warp_ / kTileWarps : 0; }
   static BIMETAL_INLINE u32 member() { return kMulticast > 1 ? rank_in_cluster() : 0; }
 
-  // Calls visit(work, whether it is the last). A split launch has a block for every piece of work.
+  // A split launch has a block for every piece of work.
   template <class Visit>
   BIMETAL_INLINE void for_own_work(int first, int every, Visit visit) const {
     const int clusters = gridDim.x / kMulticast;
 #pragma unroll 1
     for (int index = blockIdx.x / kMulticast + first * clusters; index < args_.work_count; index += every * clusters)
-      visit(find_work(args_, index, member()), index + every * clusters >= args_.work_count);
+      visit(find_work(args_, index, member()));
   }
 
   // Under multicast, a block loads its part of the shared operand for the whole cluster.
@@ -219,13 +223,11 @@ class Pipeline {
   }
 
   BIMETAL_INLINE void feed_operands() {
-    const bool reads_weights_once = args_.m <= kTileM && !(args_.lab & 2);
-    for_own_work(0, 1, [&](const Work& work, bool is_last) {
+    const bool reads_weights_once = args_.m <= kTileM;
+    for_own_work(0, 1, [&](const Work& work) {
 #pragma unroll 1
       for (int step = 0; step < work.steps; ++step, stage_.advance()) {
         if (step == 0) await_previous_kernel();  // only here, so that all the arithmetic above overlaps it
-        // Any earlier, the next kernel's prefetch would only queue ahead of this one's loads.
-        if (is_last && work.steps - step <= args_.lead_steps) allow_next_kernel();
         shared_.stage_ring.await_emptied(stage_);
         Barrier& filled = shared_.stage_ring.filled[stage_.slot];
         filled.arrive_expecting(args_.step_bytes);
@@ -239,12 +241,17 @@ class Pipeline {
         }
       }
     });
-    allow_next_kernel();
+    allow_next_kernel();  // any earlier, its prefetch would only queue ahead of these loads
+  }
+
+  static BIMETAL_INLINE void publish(Barrier& filled) {
+    filled.include_copies();
+    filled.arrive_as_warp();
   }
 
   BIMETAL_INLINE void feed_scales() {
     const int thread = threadIdx.x - (kConsumerWarps + 1) * kWarpSize;
-    for_own_work(0, 1, [&](const Work& work, bool) {
+    for_own_work(0, 1, [&](const Work& work) {
       await_previous_kernel();
       WeightSums<kScaleWarps * kWarpSize> weight_sums;
       if constexpr (kHasBlockScales) feed_windows(work, thread);
@@ -261,16 +268,17 @@ class Pipeline {
       TileCoefficients& coefficients = shared_.coefficients[coefficient_.slot];
       coefficients.load<kScaleWarps>(args_, work, warp_ - kConsumerWarps - 1);
       if constexpr (kHasZeroPoint) weight_sums.store(coefficients, thread);
-      shared_.coefficient_ring.filled[coefficient_.slot].arrive_as_warp();
+      publish(shared_.coefficient_ring.filled[coefficient_.slot]);
       coefficient_.advance();
     });
+    asm volatile("cp.async.wait_all;" ::: "memory");  // a thread must outlive its copies
   }
 
   BIMETAL_INLINE void feed_windows(const Work& work, int thread) {
     for (int step = 0; step < work.steps; step += Window::kSteps, window_.advance()) {
       shared_.window_ring.await_emptied(window_);
       shared_.windows[window_.slot].load<kScaleWarps * kWarpSize>(args_, work, step, thread);
-      shared_.window_ring.filled[window_.slot].arrive_as_warp();
+      publish(shared_.window_ring.filled[window_.slot]);
     }
   }
 
@@ -285,7 +293,7 @@ class Pipeline {
 
     Accumulators<Layout> accumulators;
     accumulators.warp = warp_ % kTileWarps;
-    for_own_work(team(), kTeams, [&](const Work& work, bool) {
+    for_own_work(team(), kTeams, [&](const Work& work) {
       compute(work, accumulators);
       shared_.coefficient_ring.emptied[team()].arrive_as_warp();
       coefficient_.lap ^= 1;
@@ -304,20 +312,31 @@ class Pipeline {
     kMulticast > 1 ? emptied.arrive_in_block(lane_index()) : emptied.arrive();
   }
 
-  // One group of K for one slab of the current stage.
-  BIMETAL_INLINE void issue(Sum* sums, int group, int slab, bool accumulate) const {
-    constexpr int kChunkBytes = kShuffleRows ? kTileN * 16 : 16, kRowBytes = kShuffleRows ? 16 : kGroupK;
-    const Point corner = Layout::corner(warp_ % kTileWarps / 4 * 4, 0);
-    const u64 tokens = operand_descriptor(shared_.tokens[0][0] + corner.row * kGroupK, true, 8 * kGroupK, 16);
-    const u64 weights =
-        operand_descriptor(shared_.weights[0][0] + corner.col * kRowBytes, !kShuffleRows, 8 * kRowBytes, kChunkBytes);
-    const u32 box = stage_.slot * kGroupsPerStep + group;
+  // This warpgroup's part of a stage.
+  struct Operands {
+    Descriptor<true> tokens;
+    Descriptor<!kShuffleRows, kShuffleRows ? kTileN * 16 : 16> weights;
+
+    // One group of K for one slab.
+    BIMETAL_INLINE void issue(Sum* sums, int group, int slab, bool accumulate) const {
+      const auto rows = tokens.advanced(group * kTileM + slab * 64, kGroupK);
+      const auto cols = weights.advanced(group * kTileN, kGroupK);
 #pragma unroll
-    for (int chunk = 0; chunk < kGroupK / 16; chunk += 2)
-      wgmma(sums,
-            advance_descriptor(advance_descriptor(tokens, box * kTileM * kGroupK), slab * 64 * kGroupK + chunk * 16),
-            advance_descriptor(advance_descriptor(weights, box * kTileN * kGroupK), chunk * kChunkBytes),
-            accumulate || chunk > 0);
+      for (int chunk = 0; chunk < kGroupK / 16; chunk += 2)
+        wgmma(sums, rows.at_chunk(chunk), cols.at_chunk(chunk), accumulate || chunk > 0);
+    }
+  };
+
+  BIMETAL_INLINE Operands current_operands() const {
+    const Point corner = Layout::corner(warp_ % kTileWarps / 4 * 4, 0);
+    Operands operands;
+    operands.tokens =
+        operands.tokens.of(shared_.tokens[0][0] + corner.row * kGroupK).advanced(stage_.slot, kTileM * kTileK);
+    operands.weights = operands.weights.of(shared_.weights[0][0] + corner.col * (kShuffleRows ? 16 : kGroupK))
+                           .advanced(stage_.slot, kTileN * kTileK);
+    pin(operands.tokens.low);  // so that they are computed here, and not where they are needed
+    pin(operands.weights.low);
+    return operands;
   }
 
   BIMETAL_INLINE void multiply_in_place(const Work& work, Accumulators<Layout>& accumulators) {
@@ -326,11 +345,12 @@ class Pipeline {
     int step = 0;
 #pragma unroll 1
     do {
+      const Operands operands = current_operands();
       shared_.stage_ring.await_filled(stage_);
       begin_wgmma_batch();
 #pragma unroll
       for (int i = 0; i < kGroupsPerStep * kSlabs; ++i)
-        issue(sums(i % kSlabs), i / kSlabs, i % kSlabs, step > 0 || i >= kSlabs);
+        operands.issue(sums(i % kSlabs), i / kSlabs, i % kSlabs, step > 0 || i >= kSlabs);
       end_wgmma_batch();
       // This batch keeps the matrix units busy while the one before gives its stage back.
       await_wgmma_batches<1>();
@@ -345,56 +365,70 @@ class Pipeline {
     for (int slab = 0; slab < kSlabs; ++slab) pin_sums(sums(slab));
   }
 
+  struct StepFactors {
+    Accumulators<Layout>::Factors at[kGroupsPerStep][Layout::kPatches];
+  };
+
+  BIMETAL_INLINE StepFactors read_factors(const Accumulators<Layout>& accumulators, u32 step, u32 steps) {
+    StepFactors factors{};
+    if constexpr (kHasBlockScales) {
+      const int first_group = step % Window::kSteps * kGroupsPerStep;
+      if (first_group == 0) shared_.window_ring.await_filled(window_);
+#pragma unroll
+      for (int i = 0; i < kGroupsPerStep * Layout::kPatches; ++i) {
+        const int group = i / Layout::kPatches, patch = i % Layout::kPatches;
+        factors.at[group][patch] = accumulators.factors(patch, shared_.windows[window_.slot], first_group + group);
+      }
+      if (first_group + kGroupsPerStep == Window::kGroups || step + 1 == steps) {
+        shared_.window_ring.emptied[window_.slot].arrive_as_warp();
+        window_.advance();
+      }
+    }
+    return factors;
+  }
+
+  // While one warpgroup promotes, only the other's batch keeps the matrix units busy. So the next step's scales and
+  // stage are fetched while this warpgroup's own batch runs, and nothing but the promotion lies between its batches.
   BIMETAL_INLINE void multiply_and_promote(const Work& work, Accumulators<Layout>& accumulators) {
     constexpr int kBatches = kGroupsPerStep * kSlabs, kSets = greater(kPartials, 1);
     Sum partials[kSets][kSlabValues];
+    Operands operands = current_operands();
     const auto start = [&](int batch) {
       pin_sums(partials[batch % kSets]);
       begin_wgmma_batch();
-      issue(partials[batch % kSets], batch / kSlabs, batch % kSlabs, false);
+      operands.issue(partials[batch % kSets], batch / kSlabs, batch % kSlabs, false);
       end_wgmma_batch();
     };
 
-    // While one warpgroup promotes, only the other's batch keeps the matrix units busy. So all the bookkeeping
-    // happens while this one's own batch runs, and nothing but the promotion lies between its batches.
     accumulators.clear();
+    StepFactors next_factors = read_factors(accumulators, 0, work.steps);
     shared_.stage_ring.await_filled(stage_);
-    int step = 0;
+    int next_step = 1;
 #pragma unroll 1
     do {
-      const int first_group = u32(step) % Window::kSteps * kGroupsPerStep;
+      const StepFactors factors = next_factors;
       const u32 slot = stage_.slot;
 #pragma unroll
       for (int batch = 0; batch < kBatches; ++batch) {
         const bool runs_ahead = kSets > 1 && batch + 1 < kBatches;
         if (kSets == 1 || batch == 0) start(batch);
         if (runs_ahead) start(batch + 1);
-        if (kHasBlockScales && batch == 0 && first_group == 0) shared_.window_ring.await_filled(window_);
-        const int first_patch = batch % kSlabs * Layout::kPatchesPerSlab;
-        Accumulators<Layout>::Factors factors[Layout::kPatchesPerSlab];
-#pragma unroll
-        for (int i = 0; i < Layout::kPatchesPerSlab; ++i)
-          factors[i] =
-              accumulators.factors(first_patch + i, shared_.windows[window_.slot], first_group + batch / kSlabs);
+        if (batch == 0 && next_step < work.steps) next_factors = read_factors(accumulators, next_step, work.steps);
         if (batch + 1 == kBatches) {
-          ++step;
-          if constexpr (kHasBlockScales) {
-            if (first_group + kGroupsPerStep == Window::kGroups || step == work.steps) {
-              shared_.window_ring.emptied[window_.slot].arrive_as_warp();
-              window_.advance();
-            }
-          }
           stage_.advance();
-          if (step < work.steps) shared_.stage_ring.await_filled(stage_);
+          operands = current_operands();
+          if (next_step < work.steps) shared_.stage_ring.await_filled(stage_);
         }
         runs_ahead ? await_wgmma_batches<1>() : await_wgmma_batches<0>();
         pin_sums(partials[batch % kSets]);
         if (batch + 1 == kBatches) release_stage(slot);
 #pragma unroll
-        for (int i = 0; i < Layout::kPatchesPerSlab; ++i)
-          accumulators.promote(first_patch + i, partials[batch % kSets] + i * Layout::kValues, factors[i]);
+        for (int i = 0; i < Layout::kPatchesPerSlab; ++i) {
+          const int patch = batch % kSlabs * Layout::kPatchesPerSlab + i;
+          accumulators.promote(patch, partials[batch % kSets] + i * Layout::kValues, factors.at[batch / kSlabs][patch]);
+        }
       }
-    } while (step < work.steps);
+    } while (next_step++ < work.steps);
   }
 
   // Lays a patch out as the copy engine's swizzle for rows of this length does.

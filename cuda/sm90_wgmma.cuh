@@ -5,17 +5,21 @@
 
 namespace bimetal {
 
-// Describes an operand made of 8-row groups, `group_bytes` apart. Swizzled rows are 128 bytes long; otherwise a row
-// is cut into 16-byte chunks, `chunk_bytes` apart.
-BIMETAL_INLINE u64 operand_descriptor(const void* rows, bool swizzled, u32 group_bytes, u32 chunk_bytes) {
-  const u32 low = (shared_address(rows) & 0x3ffff) >> 4 | chunk_bytes >> 4 << 16;
-  return u64(group_bytes >> 4 | u32(swizzled) << 30) << 32 | low;
-}
+// Describes an operand made of groups of 8 rows. Swizzled rows are 128 bytes long; otherwise a row is cut into 16-byte
+// chunks, kChunkBytes apart. Addresses count 16 bytes, and never carry out of their 14 bits.
+template <bool kSwizzled, u32 kChunkBytes = 16>
+struct Descriptor {
+  i32 low;
 
-// The address is in the low word and never carries out of it.
-BIMETAL_INLINE u64 advance_descriptor(u64 descriptor, u32 bytes) {
-  return descriptor >> 32 << 32 | (u32(descriptor) + (bytes >> 4));
-}
+  static BIMETAL_INLINE Descriptor of(const void* rows) {
+    return {i32((shared_address(rows) & 0x3ffff) / 16 | kChunkBytes / 16 << 16)};
+  }
+  BIMETAL_INLINE Descriptor advanced(int count, u32 bytes) const { return {low + count * i32(bytes / 16)}; }
+  BIMETAL_INLINE u64 at_chunk(int chunk) const {
+    constexpr u32 kGroupBytes = 8 * (kSwizzled ? 128 : 16);
+    return u64(kGroupBytes / 16 | u32(kSwizzled) << 30) << 32 | u32(advanced(chunk, kChunkBytes).low);
+  }
+};
 
 BIMETAL_INLINE void begin_wgmma_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 BIMETAL_INLINE void end_wgmma_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -63,7 +63,6 @@ struct GemmArgs {
   Divisor last_band_rows;
   i32 step_bytes;      // what the copy engine delivers per K step
   i32 prefetch_steps;  // of the weight, requested while the previous kernel ends
-  i32 lead_steps;      // the next kernel may start when this many remain to be requested
   float alpha;
   float beta;
   Activation activation;
@@ -82,7 +81,6 @@ struct GemmArgs {
   Coefficients out_scale;
   void* partial_sums;  // split-K without clusters
   u32* arrivals;       // one counter per tile, zero between launches
-  i32 lab;
 };
 
 enum class ScaleSource : i32 {
@@ -107,13 +105,14 @@ struct QuantizeArgs {
   i32 cols;
   i32 segment_rows;
   i32 segment_cols;
-  i32 segments_across;
-  i32 segment_count;
+  Divisor segments_across;
+  u32 segment_count;
   i32 peak_count;
   i32 team_shift;        // log2 of a team's threads
   i32 team_width_shift;  // log2 of those that lie side by side in a row
   ScaleSource source;
   DType q_dtype;
+  float largest_code;
 };
 
 }  // namespace bimetal

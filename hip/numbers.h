@@ -22,6 +22,9 @@ struct Float8 {
 using E4m3fn = Float8<false>;
 using E4m3fnuz = Float8<true>;
 
+BIMETAL_INLINE u32 operator/(u32 x, Divisor divisor) { return u64(x) * divisor.multiplier >> divisor.shift; }
+BIMETAL_INLINE u32 operator%(u32 x, Divisor divisor) { return x - x / divisor * divisor.value; }
+
 BIMETAL_INLINE float quiet_nan() { return bit_cast<float>(0x7fc00000); }
 BIMETAL_INLINE u32 magnitude_bits(float x) { return bit_cast<u32>(x) & 0x7fffffff; }
 

@@ -9,69 +9,91 @@ namespace {
 constexpr DType kInputType = DType::BIMETAL_INPUT_TYPE;
 constexpr int kWidth = BIMETAL_WIDTH;  // adjacent elements per access; 1 allows any strides and alignment
 constexpr int kHeldRuns = 4;           // per thread, kept in registers between measuring and rounding
-constexpr int kMaxThreads = 1024;
+constexpr int kMaxThreads = 512;
 
 using Input = Either<kInputType == DType::kFloat32, float, Either<kInputType == DType::kBfloat16, Bfloat16, Float16>>;
-using Run = Pack<Either<kWidth == 1, Input, u32>, kWidth == 1 ? 1 : kWidth * sizeof(Input) / 4>;
+constexpr bool kInPairs = sizeof(Input) == 2 && kWidth > 1;  // two elements to a word
+using Run =
+    Either<kWidth == 1, Pack<Either<sizeof(Input) == 2, u16, u32>, 1>, Pack<u32, (kWidth * sizeof(Input) + 3) / 4>>;
+
+// Occupancy hides each block's wait between loading and storing. Wider runs, or FP8 in software, need more registers.
+constexpr int kBlocksPerSm = sizeof(Run) <= 16 && kConvertsToE4m3fn ? 3 : 1;
 
 BIMETAL_INLINE float element(const Run& run, int i) { return to_float(bit_cast<Pack<Input, kWidth>>(run).at[i]); }
 
-// Walks one thread's runs of a segment, row by row.
-struct Cursor {
-  int row, col, first_col, end_row, end_col, team_rows, team_cols;
+// One thread's runs. They lie along the row of a segment that has one, and otherwise down its rows.
+struct Share {
+  const Input* x;
+  u8* q;
+  i64 x_step, q_step;
+  int runs;
 
-  BIMETAL_INLINE Cursor(const QuantizeArgs& args, Point segment, u32 thread) {
-    team_rows = 1 << (args.team_shift - args.team_width_shift);
-    team_cols = kWidth << args.team_width_shift;
+  BIMETAL_INLINE Share(const QuantizeArgs& args, Point segment, u32 thread) {
     const Point corner = {segment.row * args.segment_rows, segment.col * args.segment_cols};
-    row = corner.row + (thread >> args.team_width_shift);
-    col = first_col = corner.col + (thread * kWidth & (team_cols - 1));
-    end_col = corner.col + lesser(args.segment_cols, args.cols - corner.col);
-    end_row = col < end_col ? corner.row + lesser(args.segment_rows, args.rows - corner.row) : row;
-  }
-
-  BIMETAL_INLINE bool is_inside() const { return row < end_row; }
-  BIMETAL_INLINE void advance() {
-    if ((col += team_cols) >= end_col) col = first_col, row += team_rows;
-  }
-  BIMETAL_INLINE Run load(const QuantizeArgs& args) const {
-    const i64 offset = row * args.row_stride + (kWidth == 1 ? col * args.col_stride : col);
-    return *reinterpret_cast<const Run*>(static_cast<const Input*>(args.x) + offset);
-  }
-};
-
-// Magnitudes are compared as integers, where NaN is the largest, so that a NaN reaches the scale.
-struct Extent {
-  u32 magnitude = 0;    // of any value; with zero points, of the positive ones
-  u32 lowest_bits = 0;  // with zero points: the largest bit pattern, which is the lowest value's if any is negative
-
-  BIMETAL_INLINE void include(const Run& run, bool is_asymmetric) {
-    if (is_asymmetric) {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        const u32 bits = bit_cast<u32>(element(run, i));
-        magnitude = greater<i32>(magnitude, bits);
-        lowest_bits = greater(lowest_bits, bits);
-      }
+    const int rows = lesser(args.segment_rows, args.rows - corner.row);
+    const int runs_across = lesser<u32>(args.segment_cols, args.cols - corner.col) / kWidth;
+    const int row = thread >> args.team_width_shift, run = thread - (row << args.team_width_shift);
+    const int height_shift = args.team_shift - args.team_width_shift;
+    const i64 col_stride = kWidth == 1 ? args.col_stride : 1;
+    const Point first = corner + Point{row, run * kWidth};
+    x = static_cast<const Input*>(args.x) + (first.row * args.row_stride + first.col * col_stride);
+    q = args.q + (i64(first.row) * args.cols + first.col);
+    if (args.segment_rows == 1) {
+      q_step = kWidth << args.team_shift, x_step = q_step * col_stride;
+      runs = ((runs_across - 1 - run) >> args.team_shift) + 1;
     } else {
+      q_step = i64(args.cols) << height_shift, x_step = args.row_stride << height_shift;
+      runs = run < runs_across ? ((rows - 1 - row) >> height_shift) + 1 : 0;
+    }
+  }
+
+  BIMETAL_INLINE Run load(int index) const { return *reinterpret_cast<const Run*>(x + index * x_step); }
+
+  BIMETAL_INLINE void load(int first, Run (&batch)[kHeldRuns]) const {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) magnitude = greater(magnitude, magnitude_bits(element(run, i)));
+    for (int i = 0; i < kHeldRuns; ++i) {
+      batch[i] = {};
+      if (first + i < runs) batch[i] = load(first + i);
     }
   }
 };
 
+// The largest of a batch's bit patterns after `mask`, as a float's. NaN beats every number, and so reaches the scale.
+// As u32, any negative value beats the positive ones; as i32, it is the other way round.
+template <class Bits>
+BIMETAL_INLINE u32 largest_bits(const Run (&batch)[kHeldRuns], u32 mask = ~0u) {
+  Bits largest = 0;
+#pragma unroll
+  for (const Run& run : batch) {
+#pragma unroll
+    for (int i = 0; i < kWidth; i += kInPairs ? 2 : 1) {
+      if constexpr (kInPairs) {
+        largest = greater_halves(largest, Bits(run.at[i / 2] & (mask >> 16) * 0x10001));
+      } else {
+        largest = greater(largest, Bits(bit_cast<u32>(element(run, i)) & mask));
+      }
+    }
+  }
+  if (!kInPairs) return largest;
+  const u16 half = u32(greater(Bits(u32(largest) << 16), largest)) >> 16;
+  const float value = kInputType == DType::kBfloat16 ? to_float(Bfloat16{half}) : to_float(Float16{half});
+  return bit_cast<u32>(value) | u32(half & 0x8000) << 16;  // converting a NaN may drop its sign
+}
+
+BIMETAL_INLINE u32 largest_magnitude(const Run (&batch)[kHeldRuns]) { return largest_bits<u32>(batch, 0x7fffffff); }
+
 // A team is a power-of-two part of a warp, or the whole block.
-BIMETAL_INLINE u32 largest_in_team(u32 value, int team_threads, u32* warp_values) {
+BIMETAL_INLINE float largest_in_team(u32 bits, int team_threads, u32* warp_bits) {
 #pragma unroll
   for (int mask = 1; mask < kWarpSize; mask *= 2)
-    if (mask < team_threads) value = greater(value, exchange_lanes(value, mask));
-  if (team_threads <= kWarpSize) return value;
-  if (lane_index() == 0) warp_values[threadIdx.x / kWarpSize] = value;
-  __syncthreads();
-  const int warps = team_threads / kWarpSize;
-  value = warp_values[lane_index() & (warps - 1)];
-  for (int mask = 1; mask < warps; mask *= 2) value = greater(value, exchange_lanes(value, mask));
-  return value;
+    if (mask < team_threads) bits = greater(bits, exchange_lanes(bits, mask));
+  if (team_threads > kWarpSize) {
+    if (lane_index() == 0) warp_bits[threadIdx.x / kWarpSize] = bits;
+    __syncthreads();
+#pragma unroll 4
+    for (int warp = 0; warp < team_threads / kWarpSize; ++warp) bits = greater(bits, warp_bits[warp]);
+  }
+  return bit_cast<float>(bits);
 }
 
 BIMETAL_INLINE float scale_for(float range, float steps) {
@@ -79,111 +101,112 @@ BIMETAL_INLINE float scale_for(float range, float steps) {
   return scale < 0x1p-126f ? 1 : scale;
 }
 
-// x / scale, correctly rounded, from a reciprocal and one correction (Markstein's method). That needs a scale far from
-// the ends of fp32, and is wrong only for quotients that round to zero or saturate anyway.
-class Divider {
- public:
-  BIMETAL_INLINE explicit Divider(float scale)
-      : scale_(scale), reciprocal_(1 / scale), is_ordinary_(scale > 0x1p-60f && scale < 0x1p60f) {}
+// Calls visit(batch, index of its first run) for each of a thread's batches. Only the first is still in registers.
+template <class Visit>
+BIMETAL_INLINE void for_each_batch(const Share& share, Run (&batch)[kHeldRuns], Visit visit) {
+#pragma unroll 1
+  for (int first = 0;; share.load(first, batch)) {
+    visit(batch, first);
+    if ((first += kHeldRuns) >= share.runs) return;
+  }
+}
 
-  BIMETAL_INLINE void divide(const Run& run, float (&quotients)[kWidth]) const {
-    if (is_ordinary_) {
+template <class T, bool kHasZeroPoint>
+BIMETAL_INLINE void write(const Share& share, Run (&held)[kHeldRuns], float scale, float zero_point, bool is_bounded) {
+  const auto store = [&](int index, auto quotient) {
+    float values[kWidth];
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        const float x = element(run, i), estimate = x * reciprocal_;
-        const float corrected = multiply_add(-multiply_add(estimate, scale_, -x), reciprocal_, estimate);
-        quotients[i] = absolute(estimate) < 1024 ? corrected : estimate;  // an infinity would correct to NaN
+    for (int i = 0; i < kWidth; ++i) {
+      constexpr float kRounder = 0x1.8p23f;  // adding it leaves no fraction
+      values[i] = kHasZeroPoint ? (quotient(i) + kRounder) - (kRounder - zero_point) : quotient(i);
+    }
+    store_run<kWidth>(reinterpret_cast<T*>(share.q + index * share.q_step), values);
+  };
+  const float reciprocal = 1 / scale;
+  for_each_batch(share, held, [&](const Run(&batch)[kHeldRuns], int first) {
+    // A reciprocal and one correction give the correctly rounded quotient (Markstein), so long as nothing overflows,
+    // and nothing underflows but what rounds to zero anyway.
+    if (scale > 0x1p-60f && scale < 0x1p60f && (is_bounded || bit_cast<float>(largest_magnitude(batch)) < 0x1p60f)) {
+#pragma unroll
+      for (int run = 0; run < kHeldRuns; ++run) {
+        if (first + run >= share.runs) break;
+        store(first + run, [&](int i) {
+          const float x = element(batch[run], i), estimate = x * reciprocal;
+          return multiply_add(-multiply_add(estimate, scale, -x), reciprocal, estimate);
+        });
       }
     } else {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) quotients[i] = element(run, i) / scale_;
+#pragma unroll 1
+      for (int index = first; index < lesser(first + kHeldRuns, share.runs); ++index) {
+        const Run run = share.load(index);
+        store(index, [&](int i) { return element(run, i) / scale; });
+      }
     }
-  }
-
- private:
-  float scale_, reciprocal_;
-  bool is_ordinary_;
-};
+  });
+}
 
 }  // namespace
 
-extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, 1) quantize(const QuantizeArgs args) {
-  __shared__ u32 warp_values[2][kMaxThreads / kWarpSize];
+extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quantize(const QuantizeArgs args) {
+  __shared__ u32 warp_bits[2][kMaxThreads / kWarpSize];
   allow_next_kernel();
   const int team_threads = 1 << args.team_shift;
   const u32 thread = threadIdx.x & (team_threads - 1);
   // Teams beyond the last segment still take part in the exchanges between lanes, so they repeat it unseen.
   const u32 team = blockIdx.x * (blockDim.x >> args.team_shift) + (threadIdx.x >> args.team_shift);
-  const u32 index = lesser<u32>(team, args.segment_count - 1);
+  const bool is_spare = team >= args.segment_count, is_leader = thread == 0 && !is_spare;
+  u32 index = is_spare ? 0 : team;
+  if (args.source == ScaleSource::kPeaks) index = args.segment_count - 1 - index;  // the end is still in the cache
   const Point segment = {int(index / args.segments_across), int(index % args.segments_across)};
+  const Share share(args, segment, thread);
   const bool is_asymmetric = args.source == ScaleSource::kAsymmetric;
-  const bool is_leader = thread == 0 && team == index;
-  const Cursor start(args, segment, thread);
   await_previous_kernel();
 
-  Run held[kHeldRuns] = {};
-  Cursor rest = start;
-#pragma unroll
-  for (Run& run : held) {
-    if (rest.is_inside()) run = rest.load(args);
-    rest.advance();
-  }
-
+  Run held[kHeldRuns];
+  share.load(0, held);
   float scale = args.given_scale.value, zero_point = 0;
-  if (args.source != ScaleSource::kGiven) {
-    Extent extent;
+  if (args.source == ScaleSource::kGiven) {
+    const i64 offset = segment.row * args.given_scale.stride + segment.col * args.given_scale.group_stride;
+    if (args.given_scale.data)
+      visit_float_type(args.given_scale.dtype, [&](auto type) {
+        scale = to_float(static_cast<const decltype(type)*>(args.given_scale.data)[offset]);
+      });
+    else if (is_leader && index == 0)
+      *args.scale = scale;
+  } else {
+    u32 peak_bits = 0, lowest_bits = 0;
     if (args.source == ScaleSource::kPeaks) {
+#pragma unroll 1
       for (int i = thread; i < args.peak_count; i += team_threads)
-        extent.magnitude = greater(extent.magnitude, magnitude_bits(args.peaks[i]));
+        peak_bits = greater(peak_bits, magnitude_bits(args.peaks[i]));
     } else {
-#pragma unroll
-      for (const Run& run : held) extent.include(run, is_asymmetric);
-      for (Cursor at = rest; at.is_inside(); at.advance()) extent.include(at.load(args), is_asymmetric);
+      for_each_batch(share, held, [&](const Run(&batch)[kHeldRuns], int) {
+        peak_bits = greater(peak_bits, is_asymmetric ? largest_bits<i32>(batch) : largest_magnitude(batch));
+        if (is_asymmetric) lowest_bits = greater(lowest_bits, largest_bits<u32>(batch));
+      });
+      if (share.runs > kHeldRuns && args.source != ScaleSource::kNone) share.load(0, held);
     }
-    const float peak = bit_cast<float>(largest_in_team(extent.magnitude, team_threads, warp_values[0]));
+    const float peak = largest_in_team(peak_bits, team_threads, warp_bits[0]);
     if (args.source == ScaleSource::kNone) {
       if (is_leader) args.peaks[index] = peak;
       return;
     }
     if (is_asymmetric) {
-      const u32 lowest_bits = largest_in_team(extent.lowest_bits, team_threads, warp_values[1]);
-      const float lowest = lowest_bits >> 31 ? bit_cast<float>(lowest_bits) : 0;
+      const float most_negative = largest_in_team(lowest_bits, team_threads, warp_bits[1]);
+      const float lowest = bit_cast<i32>(most_negative) < 0 ? most_negative : 0;
       scale = scale_for(peak - lowest, 255);
       zero_point = round_to_integer(-128 - lowest / scale);
       if (zero_point != zero_point) zero_point = 0;
       if (is_leader) args.zero_point[index] = i32(zero_point);
     } else {
-      scale = scale_for(peak, args.q_dtype == DType::kInt8           ? 127
-                              : args.q_dtype == DType::kFloat8E4m3fn ? E4m3fn::kMax
-                                                                     : E4m3fnuz::kMax);
+      scale = scale_for(peak, args.largest_code);
     }
     if (is_leader && (args.source != ScaleSource::kPeaks || index == 0)) args.scale[index] = scale;
-  } else if (!args.given_scale.data) {
-    if (is_leader && index == 0) *args.scale = scale;
-  } else {
-    const i64 offset = segment.row * args.given_scale.stride + segment.col * args.given_scale.group_stride;
-    visit_float_type(args.given_scale.dtype, [&](auto type) {
-      scale = to_float(static_cast<const decltype(type)*>(args.given_scale.data)[offset]);
-    });
   }
-  if (team != index) return;
 
-  const Divider divider(scale);
-  const auto write = [&](const Cursor& at, const Run& run) {
-    float values[kWidth];
-    divider.divide(run, values);
-    if (is_asymmetric) {
-#pragma unroll
-      for (float& value : values) value = round_to_integer(value) + zero_point;
-    }
-    u8* q = args.q + i64(at.row) * args.cols + at.col;
-    visit_byte_type(args.q_dtype, [&](auto type) { store_run<kWidth>(reinterpret_cast<decltype(type)*>(q), values); });
-  };
-  Cursor at = start;
-#pragma unroll
-  for (const Run& run : held) {
-    if (at.is_inside()) write(at, run);
-    at.advance();
-  }
-  for (; at.is_inside(); at.advance()) write(at, at.load(args));
+  if (is_spare) return;
+  if (is_asymmetric) return write<i8, true>(share, held, scale, zero_point, true);
+  visit_byte_type(args.q_dtype, [&](auto type) {
+    write<decltype(type), false>(share, held, scale, 0, args.source != ScaleSource::kGiven);
+  });
 }

@@ -136,11 +136,13 @@ def test_asymmetric(backend, shape):
     assert (((q.cpu() - wanted_zero) * wanted_scale - x).abs() <= 0.51 * wanted_scale).all()
 
 
-@pytest.mark.parametrize("bad", [torch.nan, -torch.nan, torch.inf, -torch.inf])
-def test_a_bad_value_reaches_the_asymmetric_scale(backend, bad):
-    x = activations(3, 1024, kind=torch.float32, device=backend.device)
-    x[1, 700] = bad
-    assert bimetal.quantize_asymmetric(x)[1].isfinite().flatten().tolist() == [True, False, True]
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_bad_value_reaches_its_own_scale(backend, kind):
+    x = activations(5, 1024, kind=kind)
+    x[1, 700], x[2, 3], x[3, 1023] = torch.nan, torch.inf, -torch.inf
+    x.view(torch.int8)[4, 8:12] = -1  # NaN with its sign set
+    for quantize in (bimetal.quantize, bimetal.quantize_asymmetric):
+        assert quantize(x.to(backend.device))[1].isfinite().flatten().tolist() == [True, False, False, False, False]
 
 
 @pytest.mark.parametrize("input_scale", [None, 0.05])

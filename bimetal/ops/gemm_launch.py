@@ -1,7 +1,5 @@
 """A gemm problem on a GPU: its kernel and packed arguments, ready for each call's pointers."""
 
-import functools
-import os
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
@@ -10,11 +8,11 @@ import torch
 from torch import Tensor
 
 from bimetal.backends.gpu import Geometry, Gpu
-from bimetal.backends.kernel_args import KernelArgs, dtype_code, enum_value
+from bimetal.backends.kernel_args import KernelArgs, dtype_code, enum_value, set_divisor
 from bimetal.backends.kernels import load_kernel
 from bimetal.ops.gemm_problem import COEFFICIENTS, Operands, Problem
 from bimetal.ops.plans import BoundedCache
-from bimetal.tiles.build import GROUP, Build
+from bimetal.tiles.build import GROUP
 from bimetal.tiles.cost import ceil_div, count_tiles
 from bimetal.tiles.selection import MAX_WORKSPACE_BYTES, select_tile
 
@@ -24,16 +22,10 @@ if TYPE_CHECKING:
 Strides = tuple[int, ...]  # of the three dimensions in Problem.sizes
 
 _MAX_SPLIT_TILES = MAX_WORKSPACE_BYTES // (2 * 16 * 16 * 4)
-_PREFETCH_BYTES = 16 << 20
+_PREFETCH_BYTES = 4 << 20  # what memory can deliver in the gap between two kernels
 
 _arrival_counters: BoundedCache[Tensor] = BoundedCache(256)
 _tensor_maps: BoundedCache[bytes] = BoundedCache(16384)
-
-
-@functools.cache
-def _resident_clusters(build: Build, gpu: "NvidiaGpu", size: int) -> int:
-    geometry = Geometry((size, 1, 1), (build.threads, 1, 1), build.shared_bytes, size)
-    return gpu.resident_clusters(load_kernel(build.kernel, gpu).handle, geometry)
 
 
 def _counters_for(gpu: Gpu, stream: int, tiles: int) -> Tensor:
@@ -45,11 +37,6 @@ def _counters_for(gpu: Gpu, stream: int, tiles: int) -> Tensor:
         counters = torch.zeros(_MAX_SPLIT_TILES, dtype=torch.int32, device=gpu.device)
         _arrival_counters.add((gpu, stream), counters)
     return counters
-
-
-def _set_divisor(field: KernelArgs, value: int) -> None:
-    shift = 31 + (value - 1).bit_length()
-    field.value, field.multiplier, field.shift = value, ceil_div(1 << shift, value), shift
 
 
 class TensorMapField:
@@ -72,7 +59,7 @@ class GemmLaunch:
         build, shape = self.choice.build, problem.shape
         tile = build.tile
         self._gpu, self._lock = gpu, threading.Lock()
-        self._out_shape, self._out_dtype, self._device = problem.out_shape, problem.out_dtype, gpu.device
+        self._new_out = gpu.allocator(problem.out_shape, problem.out_dtype)
         self._tiles = count_tiles(build, shape)
         if self._tiles * tile.split_k * build.threads >= 2**32:
             raise ValueError(f"the output has shape {list(problem.out_shape)}, too large for one launch; split it")
@@ -87,11 +74,11 @@ class GemmLaunch:
         args.m, args.n, args.k = shape[:3]
         rows, cols = ceil_div(shape.m, tile.m * tile.cluster_m), ceil_div(shape.n, tile.n * tile.cluster_n)
         band = min(tile.band, rows)
-        _set_divisor(args.split_k, tile.split_k)
-        _set_divisor(args.batch_clusters, rows * cols)
-        _set_divisor(args.band_clusters, band * cols)
-        _set_divisor(args.band_rows, band)
-        _set_divisor(args.last_band_rows, rows % band or band)
+        set_divisor(args.split_k, tile.split_k)
+        set_divisor(args.batch_clusters, rows * cols)
+        set_divisor(args.band_clusters, band * cols)
+        set_divisor(args.band_rows, band)
+        set_divisor(args.last_band_rows, rows % band or band)
         args.work_count = self._tiles // tile.multicast * tile.split_k
         args.activation = enum_value("Activation", problem.activation or "none")
         args.out_dtype = dtype_code(problem.out_dtype)
@@ -99,7 +86,6 @@ class GemmLaunch:
         out_bytes = [stride * problem.out_dtype.itemsize for stride in (*strides["out"][:2], shape.n)]
         out_address = 0 if operands.out is None else operands.out.data_ptr()
         args.out_is_aligned = all(offset % 16 == 0 for offset in (*out_bytes, out_address))
-        args.lab = int(os.environ.get("LAB", "0"))
 
         self._tensors: list[tuple[int, KernelArgs]] = []
         self._numbers: list[tuple[int, KernelArgs]] = []
@@ -153,13 +139,12 @@ class GemmLaunch:
             self._out_map = describe("out", item, n, m, (build.patch_cols, 16))
         args.step_bytes = (token_rows + tile.n) * tile.k
         weight_bytes_per_step = min(batch * n * tile.split_k, gpu.target.processors * tile.n) * tile.k
-        args.prefetch_steps = round(float(os.environ.get("PF", "3")) * 2**20 / weight_bytes_per_step)
-        args.lead_steps = round(float(os.environ.get("LEAD", "2")) * 2**20 / weight_bytes_per_step)
+        args.prefetch_steps = round(_PREFETCH_BYTES / weight_bytes_per_step)
 
     def __call__(self, operands: Operands) -> Tensor:
         out = operands[7]
         if out is None:
-            out = torch.empty(self._out_shape, dtype=self._out_dtype, device=self._device)
+            out = self._new_out()
         stream, args = self._gpu.current_stream(), self._args
         with self._lock:
             self._a.data = a_address = operands[0].data_ptr()
@@ -177,7 +162,7 @@ class GemmLaunch:
                     self._out_map.point_at(out_address)
             elif self._workspace_bytes:
                 # torch's allocator knows streams and graphs, so it can hand this out again right after the launch.
-                partial_sums = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
+                partial_sums = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._gpu.device)
                 counters = _counters_for(self._gpu, stream, self._tiles)
                 args.partial_sums, args.arrivals = partial_sums.data_ptr(), counters.data_ptr()
             self._launch(stream)

@@ -24,7 +24,7 @@ from bimetal.ops.checks import (
     shape_error,
 )
 from bimetal.ops.plans import needs_dispatcher, plans, register_op, signature
-from bimetal.ops.quantize_launch import MAX_PEAKS, QuantizeLaunch, pieces
+from bimetal.ops.quantize_launch import QuantizeLaunch, pieces
 from bimetal.tiles.build import GROUP
 from bimetal.tiles.cost import ceil_div
 
@@ -126,48 +126,53 @@ def _make_plan(x: Tensor, dtype: torch.dtype, granularity: object, given: Any) -
     if given_strides is None:
         return lambda x, given: (_run(x, dtype, granularity, given.detach().contiguous())[0], given)
 
+    if granularity == "tensor" and x.is_contiguous() and x.numel() <= MAX_EXTENT:
+        size, strides = (1, x.numel()), (0, 1)
+
     def prepare(segment: tuple[int, int], source: str) -> QuantizeLaunch:
         return QuantizeLaunch(gpu, x, size, strides, segment, source, dtype)
 
     source = "asymmetric" if granularity is _ASYMMETRIC else "segment" if given is None else "given"
     measure = None
     if granularity == "tensor":
-        segment = pieces(rows, cols)
+        segment = pieces(*size)
         if given is None and segment != size:
-            measure, source = prepare(pieces(rows, cols, MAX_PEAKS), "none"), "peaks"
+            measure, source = prepare(pieces(*size, about=3 * gpu.target.processors), "none"), "peaks"
     launch = prepare(segment, source)
     if measure:
         launch.args.peak_count = measure.args.segment_count
     if isinstance(given, Tensor):
         field = launch.args.given_scale
         field.stride, field.group_stride, field.dtype = *given_strides, dtype_code(given.dtype)
-    return _on_gpu(launch, measure, x.shape, dtype, shape, x.device, source)
+    return _on_gpu(gpu, launch, measure, x.shape, dtype, shape, source)
 
 
 def _on_gpu(
+    gpu: Gpu,
     launch: QuantizeLaunch,
     measure: QuantizeLaunch | None,
     q_shape: torch.Size,
     dtype: torch.dtype,
     shape: tuple[int, ...],
-    device: torch.device,
     source: str,
 ) -> Plan:
+    new_q, new_scale = gpu.allocator(q_shape, dtype), gpu.allocator(shape, torch.float32)
+    new_zero_point = gpu.allocator(shape, torch.int32)
+    new_peaks = gpu.allocator((launch.args.peak_count,), torch.float32)
+
     def run(x: Tensor, given: Any) -> tuple[Tensor, ...]:
-        q = torch.empty(q_shape, dtype=dtype, device=device)
+        q = new_q()
         if isinstance(given, Tensor):
             launch(x, q, None, given)
             return q, given
-        scale = torch.empty(shape, dtype=torch.float32, device=device)
+        scale = new_scale()
         if source == "asymmetric":
-            zero_point = torch.empty(shape, dtype=torch.int32, device=device)
-            launch(x, q, scale, zero_point=zero_point)
+            launch(x, q, scale, zero_point=(zero_point := new_zero_point()))
             return q, scale, zero_point
         peaks = None
         if measure:
-            peaks = torch.empty(MAX_PEAKS, dtype=torch.float32, device=device)
-            measure(x, q, None, peaks=peaks)
-        launch(x, q, scale, given, peaks=peaks)
+            measure(x, q, None, peaks=(peaks := new_peaks()))
+        launch(x, q, scale, given, None, peaks)
         return q, scale
 
     return run

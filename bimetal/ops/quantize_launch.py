@@ -5,17 +5,16 @@ import threading
 import torch
 from torch import Tensor
 
+from bimetal.backends.cpu import LARGEST
 from bimetal.backends.gpu import Geometry, Gpu
-from bimetal.backends.kernel_args import dtype_code, dtype_name, enum_value, enumerator
+from bimetal.backends.kernel_args import dtype_code, dtype_name, enum_value, enumerator, set_divisor
 from bimetal.backends.kernels import Kernel, load_kernel
 from bimetal.tiles.cost import ceil_div
 
 WIDTHS = (8, 1)  # elements per access: the first where alignment allows
 _HELD_RUNS = 4  # as in hip/quantize.hip
-_MAX_THREADS, _SMALL_TEAMS_BLOCK = 1024, 256
-
-# A tensor's one scale takes two launches: the peaks of at most this many pieces, then each piece of this size.
-MAX_PEAKS, _PIECE = 512, 16384
+_MAX_THREADS, _SMALL_TEAMS_BLOCK = 512, 128
+_PIECE = 8192  # elements
 
 
 def quantize_kernel(dtype: torch.dtype, width: int) -> Kernel:
@@ -26,13 +25,11 @@ def _log2_up(count: int) -> int:
     return (count - 1).bit_length()
 
 
-def pieces(rows: int, cols: int, most: int | None = None) -> tuple[int, int]:
-    """The size of a segment, where all have the same scale. `most` limits their number."""
-    width = min(cols, _PIECE)
-    height = min(rows, 1 << _log2_up(_PIECE // width + 1) - 1)
-    while most and ceil_div(rows, height) * ceil_div(cols, width) > most:
-        height, width = (2 * height, width) if height < rows else (height, 2 * width)
-    return min(height, rows), min(width, cols)
+def pieces(rows: int, cols: int, about: int | None = None) -> tuple[int, int]:
+    """The size of a segment, where all have the same scale. `about` is how many to aim for, if there would be more."""
+    size = _PIECE * (ceil_div(rows * cols, _PIECE * about) if about else 1)
+    width = min(cols, size if rows == 1 else _MAX_THREADS)  # a team must span a segment of several rows
+    return min(rows, size // width), width
 
 
 class QuantizeLaunch:
@@ -55,18 +52,20 @@ class QuantizeLaunch:
         self._given = args.given_scale
         args.rows, args.cols, args.row_stride, args.col_stride = rows, cols, row_stride, col_stride
         args.segment_rows, args.segment_cols = segment
-        args.segments_across = ceil_div(cols, segment[1])
+        set_divisor(args.segments_across, ceil_div(cols, segment[1]))
         args.segment_count = count = ceil_div(rows, segment[0]) * ceil_div(cols, segment[1])
         if count >= 2**31:
             raise ValueError(f"x has shape {list(x.shape)}, which needs {count} scales; it may have at most 2^31 - 1")
         args.source, args.q_dtype = enum_value("ScaleSource", source), dtype_code(dtype)
+        args.largest_code = LARGEST[dtype]
 
         # A small input is spread thinly, for latency; a large one gives each thread several loads in flight.
         runs_across = ceil_div(min(segment[1], cols), width)
         is_small = rows * cols <= 512 * width * gpu.target.processors
         threads = ceil_div(min(segment[0], rows) * runs_across, 1 if is_small else _HELD_RUNS)
-        args.team_shift = team_shift = _log2_up(min(threads, _MAX_THREADS))
-        args.team_width_shift = min(team_shift, _log2_up(runs_across))
+        team_shift = _log2_up(min(threads, _MAX_THREADS))
+        args.team_width_shift = width_shift = team_shift if segment[0] == 1 else _log2_up(runs_across)
+        args.team_shift = team_shift = max(team_shift, width_shift)
         block = 1 << team_shift if 1 << team_shift > gpu.target.warp_size else _SMALL_TEAMS_BLOCK
         geometry = Geometry((ceil_div(count, block >> team_shift), 1, 1), (block, 1, 1), overlaps=True)
         self._launch = load_kernel(kernel, gpu).prepare(args, geometry)

@@ -68,6 +68,11 @@ class Build:
         return 2 if self.is_wgmma and batches > 1 and self.sum_registers + 2 * self.partial_registers <= 192 else 1
 
     @property
+    def window_groups(self) -> int:
+        """How many groups' block scales are loaded at once. A short tile uses them up sooner."""
+        return 8 if not self.is_wgmma or self.tile.m > 128 else 16 if self.tile.m > 32 else 32
+
+    @property
     def stage_bytes(self) -> int:
         return (self.tile.m + self.tile.n) * self.tile.k
 
@@ -78,7 +83,8 @@ class Build:
         coefficients = 4 * (self.computed_m + 2 * tile.n) + 32
         if summation == "zero_point":
             coefficients += 4 * (self.computed_m + tile.n)
-        window = 32 * (self.computed_m + 4 + tile.n // math.gcd(self.warp_n, GROUP)) if summation == "block" else 8
+        spans = tile.n // math.gcd(self.warp_n, GROUP)
+        window = 4 * self.window_groups * (tile.m + spans) + 128 if summation == "block" else 8
         size = tile.stages * self.stage_bytes + tile.teams * coefficients + window + 4
         if self.is_wgmma:
             size += window + self.consumer_warps * tile.store_buffers * 32 * self.patch_cols + 16 * tile.stages + 176
@@ -97,7 +103,9 @@ class Build:
         tile = self.tile
         if not self.is_wgmma:
             return 32
-        stages_hold_sums = tile.stages * self.stage_bytes >= 4 * tile.m * tile.n + 64 * self.patch_cols * _LARGEST_CLUSTER
+        stages_hold_sums = (
+            tile.stages * self.stage_bytes >= 4 * tile.m * tile.n + 64 * self.patch_cols * _LARGEST_CLUSTER
+        )
         return _LARGEST_CLUSTER if tile.teams == 1 and tile.multicast == 1 and stages_hold_sums else 1
 
     @cached_property
@@ -150,6 +158,7 @@ class Build:
             "STAGES": tile.stages,
             "CLUSTER_M": tile.cluster_m,
             "CLUSTER_N": tile.cluster_n,
+            "WINDOW_GROUPS": self.window_groups,
             "SHARED_BYTES": self.shared_bytes,
             "BLOCKS_PER_SM": self.blocks_per_processor,
         }

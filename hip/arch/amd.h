@@ -69,6 +69,12 @@ BIMETAL_INLINE void pin(T& value) {
   asm volatile("" : "+v"(value));
 }
 
+template <class Word>
+BIMETAL_INLINE Word greater_halves(Word a, Word b) {
+  using Halves = Vector<Either<(Word(-1) < 0), short, u16>, 2>;
+  return bit_cast<Word>(__builtin_elementwise_max(bit_cast<Halves>(a), bit_cast<Halves>(b)));
+}
+
 BIMETAL_INLINE i32 add_bytes(i32 sum, i32 bytes) {
 #ifdef __GFX9__
   return __builtin_amdgcn_sdot4(bytes, 0x01010101, sum, false);
@@ -78,7 +84,6 @@ BIMETAL_INLINE i32 add_bytes(i32 sum, i32 bytes) {
 }
 
 BIMETAL_INLINE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
-BIMETAL_INLINE float absolute(float x) { return __builtin_fabsf(x); }
 BIMETAL_INLINE float round_to_integer(float x) { return __builtin_rintf(x); }
 BIMETAL_INLINE float approximate_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 BIMETAL_INLINE float approximate_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }

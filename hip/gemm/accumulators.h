@@ -34,8 +34,9 @@ struct Accumulators {
   BIMETAL_INLINE Factors factors(int patch, const Window& window, int group) const {
     Factors factors{};
     if constexpr (kHasBlockScales) {
-      const Point corner = Layout::corner(warp, patch);
-      const float* a = &window.a[group][corner.row + Layout::lane_offset().row];
+      const u32 first_row = Layout::corner(warp, patch).row;
+      const int row = kTileM < kComputedM ? first_row % kTileM : first_row;  // idle warps stay inside the window
+      const float* a = &window.a[group][row + Layout::lane_offset().row];
       const float* b = &window.b[group][u32(Layout::corner(warp, 0).col) / kScaleSpan];
 #pragma unroll
       for (int i = 0; i < kValues; ++i)

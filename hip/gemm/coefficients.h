@@ -5,16 +5,25 @@
 
 namespace bimetal {
 
-// Has kThreads threads call put(i, the element at offset_of(i)) for each i below `count`, several loads at a time.
-template <int kThreads, int kInFlight, class OffsetOf, class Put>
-BIMETAL_INLINE void gather(const Coefficients& from, int count, int thread, OffsetOf offset_of, Put put) {
+// One thread's part in bringing coefficients in: `count` of them, `step` apart, to every kToStep-th float.
+// With wgmma, fp32 ones are still on their way when this returns: see Barrier::include_copies().
+template <int kToStep, int kInFlight>
+BIMETAL_INLINE void gather(const Coefficients& from, i64 offset, i64 step, int count, float* to) {
+#if BIMETAL_WGMMA
+  if (from.dtype == DType::kFloat32) {
+    const float* source = static_cast<const float*>(from.data) + offset;
+#pragma unroll kInFlight
+    for (int i = 0; i < count; ++i, source += step) start_copy_to_shared(to + i * kToStep, source);
+    return;
+  }
+#endif
 #pragma unroll 1
-  for (int first = thread; first < count; first += kInFlight * kThreads) {
+  for (; count > 0; count -= kInFlight, offset += kInFlight * step, to += kInFlight * kToStep) {
     u32 bits[kInFlight];
     const auto load_as = [&](auto word) {
+      const auto* source = static_cast<const decltype(word)*>(from.data) + offset;
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        bits[i] = static_cast<const decltype(word)*>(from.data)[offset_of(lesser(first + i * kThreads, count - 1))];
+      for (int i = 0; i < kInFlight; ++i) bits[i] = source[lesser(i, count - 1) * step];
     };
     from.dtype == DType::kBfloat16 || from.dtype == DType::kFloat16 ? load_as(u16{}) : load_as(u32{});
 #pragma unroll
@@ -22,12 +31,18 @@ BIMETAL_INLINE void gather(const Coefficients& from, int count, int thread, Offs
       float value = bit_cast<float>(from.dtype == DType::kBfloat16 ? bits[i] << 16 : bits[i]);
       if (from.dtype == DType::kFloat16) value = float16_to_float(bits[i]);
       if (kHasZeroPoint && from.dtype == DType::kInt32) value = i32(bits[i]);
-      if (first + i * kThreads < count) put(first + i * kThreads, value);
+      if (i < count) to[i * kToStep] = value;
     }
   }
 }
 
-// What the epilogue needs. Entries past the output's edge repeat the last one inside.
+// How many of first, first + kStep, ... lie below `end`, given that first < kStep.
+template <int kStep>
+BIMETAL_INLINE int count_below(int first, int end) {
+  return ceil_div(greater(end, 0) - first, kStep);
+}
+
+// What the epilogue needs. Entries past the output's edge hold anything, and so do the values made from them.
 struct alignas(16) TileCoefficients {
   float a_scale[kComputedM], b_scale[kTileN], bias[kTileN];
   float a_zero_point[kHasZeroPoint ? kComputedM : 4];
@@ -40,15 +55,14 @@ struct alignas(16) TileCoefficients {
 #pragma unroll 1
     for (int index = warp; index < 5; index += kWarps) {
       const Source source = describe(index, args, work);
-      if (source.from.data) {
-        const i64 start = work.batch * source.from.batch_stride;
-        gather<kWarpSize, 4>(
-            source.from, source.count, lane_index(),
-            [&](int i) { return start + lesser(source.first + i, source.end - 1) * source.from.stride; },
-            [&](int i, float value) { source.to[i] = value; });
+      const Coefficients& from = source.from;
+      const int lane = lane_index(), count = count_below<kWarpSize>(lane, source.count);
+      if (from.data) {
+        const i64 offset = work.batch * from.batch_stride + (source.first + lane) * from.stride;
+        gather<kWarpSize, 4>(from, offset, kWarpSize * from.stride, count, source.to + lane);
       } else {
 #pragma unroll 1
-        for (int i = lane_index(); i < source.count; i += kWarpSize) source.to[i] = source.from.value;
+        for (int i = 0; i < count; ++i) source.to[lane + i * kWarpSize] = from.value;
       }
     }
   }
@@ -57,17 +71,16 @@ struct alignas(16) TileCoefficients {
   struct Source {
     Coefficients from;
     float* to;
-    int count, first, end;
+    int first, count;
   };
 
   BIMETAL_INLINE Source describe(int index, const GemmArgs& args, const Work& work) {
-    const int row = work.corner.row, col = work.corner.col;
-    Source source = {args.a_scale, a_scale, kHasBlockScales ? 0 : kTileM, row, args.m};
-    if (index == 1) source = {args.b_scale, b_scale, kHasBlockScales ? 0 : kTileN, col, args.n}, keep_apart<1>();
-    if (index == 2) source = {args.bias, bias, args.has_bias ? kTileN : 0, col, args.n}, keep_apart<2>();
-    if (index == 3) source = {args.out_scale, &out_scale, args.has_out_scale, 0, 1}, keep_apart<3>();
-    if (index == 4)
-      source = {args.a_zero_point, a_zero_point, kHasZeroPoint ? kTileM : 0, row, args.m}, keep_apart<4>();
+    const Point at = work.corner, size = work.size;
+    Source source = {args.a_scale, a_scale, at.row, kHasBlockScales ? 0 : size.row};
+    if (index == 1) source = {args.b_scale, b_scale, at.col, kHasBlockScales ? 0 : size.col}, keep_apart<1>();
+    if (index == 2) source = {args.bias, bias, at.col, args.has_bias ? size.col : 0}, keep_apart<2>();
+    if (index == 3) source = {args.out_scale, &out_scale, 0, args.has_out_scale}, keep_apart<3>();
+    if (index == 4) source = {args.a_zero_point, a_zero_point, at.row, kHasZeroPoint ? size.row : 0}, keep_apart<4>();
     return source;
   }
 };
@@ -76,35 +89,27 @@ struct alignas(16) TileCoefficients {
 // A weight scale is kept for every kSpan columns, which must divide both the tile and a 128-column block.
 template <int kSpan>
 struct ScaleWindow {
-  static constexpr int kGroups = 8, kSteps = kGroups * kGroupK / kTileK, kSpans = kTileN / kSpan;
+  static constexpr int kGroups = BIMETAL_WINDOW_GROUPS, kSteps = kGroups * kGroupK / kTileK, kSpans = kTileN / kSpan;
   // Without block scales they take next to no room. The rows of `a` are padded against bank conflicts.
-  float a[kHasBlockScales ? kGroups : 1][kHasBlockScales ? kComputedM + 4 : 1];
+  float a[kHasBlockScales ? kGroups : 1][kHasBlockScales ? kTileM + 32 / kGroups : 1];
   float b[kHasBlockScales ? kGroups : 1][kHasBlockScales ? kSpans : 1];
 
   // Starts at `step` of the work's slice. Groups past the end of K repeat the last; their sums are zero.
   template <int kThreads>
-  BIMETAL_INLINE void load(const GemmArgs& args, const Work& work, int step, int thread) {
-    const int first_group = (work.first_step + step) * (kTileK / kGroupK), last_group = (args.k - 1) / kGroupK;
-    const auto offset = [&](const Coefficients& from, int row, u32 i) {
-      return work.batch * from.batch_stride + row * from.stride +
-             lesser<int>(first_group + i % kGroups, last_group) * from.group_stride;
+  BIMETAL_INLINE void load(const GemmArgs& args, const Work& work, int step, u32 thread) {
+    constexpr int kRowsAtOnce = kThreads / kGroups;
+    const int own_group = thread % kGroups, own_row = thread / kGroups;
+    const int group = lesser((work.first_step + step) * (kTileK / kGroupK) + own_group, (args.k - 1) / kGroupK);
+    const auto offset = [&](const Coefficients& from, int row) {
+      return work.batch * from.batch_stride + row * from.stride + group * from.group_stride;
     };
-    const auto a_offset = [&](u32 i) {
-      return offset(args.a_scale, lesser<int>(work.corner.row + i / kGroups, args.m - 1), i);
-    };
-    const auto b_offset = [&](u32 i) {
-      return offset(args.b_scale, lesser<u32>(work.corner.col + i / kGroups * kSpan, args.n - 1) / kGroupK, i);
-    };
-    // The last warp takes the weight's few scales, so that their latency overlaps the others'.
-    constexpr int kTokenThreads = greater(kThreads - kWarpSize, kWarpSize);
-    constexpr int kTokenLoads = lesser(ceil_div(kTileM * kGroups, kTokenThreads), BIMETAL_WGMMA ? 16 : 8);
-    if (thread < kTokenThreads)
-      gather<kTokenThreads, kTokenLoads>(args.a_scale, kTileM * kGroups, thread, a_offset,
-                                         [&](u32 i, float scale) { a[i % kGroups][i / kGroups] = scale; });
-    if (thread >= kThreads - kWarpSize)
-      gather<kWarpSize, lesser(ceil_div(kSpans * kGroups, kWarpSize), 4)>(
-          args.b_scale, kSpans * kGroups, lane_index(), b_offset,
-          [&](u32 i, float scale) { b[i % kGroups][i / kGroups] = scale; });
+#pragma unroll 1
+    for (int span = own_row; span * kSpan < work.size.col; span += kRowsAtOnce)
+      gather<1, 1>(args.b_scale, offset(args.b_scale, u32(work.corner.col + span * kSpan) / kGroupK), 0, 1,
+                   &b[own_group][span]);
+    gather<kRowsAtOnce, lesser(ceil_div(kTileM, kRowsAtOnce), 8)>(
+        args.a_scale, offset(args.a_scale, work.corner.row + own_row), kRowsAtOnce * args.a_scale.stride,
+        count_below<kRowsAtOnce>(own_row, work.size.row), &a[own_group][own_row]);
   }
 };
 

@@ -15,9 +15,6 @@ struct Work {
   int steps;
 };
 
-BIMETAL_INLINE u32 operator/(u32 x, Divisor divisor) { return u64(x) * divisor.multiplier >> divisor.shift; }
-BIMETAL_INLINE u32 operator%(u32 x, Divisor divisor) { return x - x / divisor * divisor.value; }
-
 // Slices of K come first, then tiles down a band of rows, then across it. So the tiles that run together form a
 // compact patch, whose operands stay in the L2 cache. `member` is the block's place in its cluster of tiles.
 BIMETAL_INLINE Work find_work(const GemmArgs& args, u32 index, u32 member = 0) {
