@@ -35,10 +35,6 @@ class Backend:
         return (torch.int8, *fp8)
 
 
-def pytest_addoption(parser):
-    parser.addoption("--backend", action="append", choices=list(PLACES), help="where op tests run; may be repeated")
-
-
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*features): run only on backends with fp8, fnuz, a gpu or real hardware")
 

@@ -1,0 +1,35 @@
+# Each target sets up all that it needs, in .venv and .build. ARGS goes to the command: make test ARGS='--backend cpu'
+
+PYTHON ?= python3
+VENV ?= .venv
+SANITIZER ?= compute-sanitizer
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint sanitize
+
+demo: $(VENV)/.has-models
+	$(BIN)/bimetal demo $(ARGS)
+
+test: $(VENV)/.has-test
+	.ci/install-amd-tools $(BIN)/python
+	$(BIN)/python -m pytest -n auto --maxprocesses 16 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.has-test $(VENV)/.has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	git ls-files -z '*.hip' '*.h' '*.cuh' '*.cu' '*.cpp' | xargs -0 $(BIN)/clang-format --dry-run --Werror
+
+# Without torch's caching allocator, every tensor ends where its allocation does. The bindings probe the driver for
+# functions that it may lack, which would be reported as API errors.
+sanitize: $(VENV)/.has-models
+	@command -v $(SANITIZER) >/dev/null || { echo "$(SANITIZER) was not found: it comes with the CUDA toolkit"; exit 1; }
+	$(BIN)/python -m tests.kernel_families --compile-only
+	for tool in memcheck racecheck synccheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool $$tool --report-api-errors no --error-exitcode 1 \
+	    $(BIN)/python -m tests.kernel_families || exit 1; \
+	done
+
+$(VENV)/.has-%: pyproject.toml .ci/install
+	.ci/install $(PYTHON) $(VENV) $*
+	touch $@
