@@ -40,6 +40,12 @@ struct alignas(64) TensorMap {
   u64 words[16];
 };
 
+// The copy engine is slower at filling in a row that does not exist than at loading one, so the last tile has its own.
+struct alignas(64) OperandMaps {
+  TensorMap whole;
+  TensorMap last;
+};
+
 // For numbers below 2^31, x / value is x * multiplier >> shift. A real division takes a hundred cycles.
 struct Divisor {
   u32 value;
@@ -49,8 +55,8 @@ struct Divisor {
 
 // Fields that are read at the same moment stand together, since each cache line of them is a miss.
 struct GemmArgs {
-  TensorMap a_map;
-  TensorMap b_map;
+  OperandMaps a_maps;
+  OperandMaps b_maps;
   TensorMap out_map;
   i32 m;
   i32 n;
@@ -61,7 +67,6 @@ struct GemmArgs {
   Divisor band_clusters;
   Divisor band_rows;
   Divisor last_band_rows;
-  i32 step_bytes;      // what the copy engine delivers per K step
   i32 prefetch_steps;  // of the weight, requested while the previous kernel ends
   float alpha;
   float beta;

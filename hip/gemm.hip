@@ -1,12 +1,12 @@
 // The GEMM: out = epilogue(a b^T), for int8 and FP8, on every architecture.
 //
 // An architecture supplies a Pipeline, which is its thread roles, K loop and tile store, with the Layout of its
-// accumulators and its split-K Exchange. There are two: cuda/sm90.cuh and hip/gemm/register_pipeline.h.
+// accumulators and its split-K Exchange. There are two: cuda/sm90/pipeline.cuh and hip/gemm/register_pipeline.h.
 #include "hip/gemm/epilogue.h"
 #include "hip/gemm/split_k.h"
 
 #if BIMETAL_WGMMA
-#include "cuda/sm90.cuh"
+#include "cuda/sm90/pipeline.cuh"
 #else
 #include "hip/gemm/register_pipeline.h"
 #endif
@@ -17,8 +17,8 @@ static_assert(sizeof(Pipeline::Shared) <= BIMETAL_SHARED_BYTES, "the host reserv
 
 // The general epilogue is a loop, so that its many options are compiled once. The others are straight code.
 template <Epilogue kEpilogue, class Owns>
-BIMETAL_INLINE void finish_tile(const GemmArgs& args, const Work& work, const TileCoefficients& coefficients,
-                                Accumulators<Layout>& accumulators, Pipeline& pipeline, Owns owns) {
+BIMETAL_INLINE void finish_patches(const GemmArgs& args, const Work& work, const TileCoefficients& coefficients,
+                                   Accumulators<Layout>& accumulators, Pipeline& pipeline, Owns owns) {
   if (kEpilogue == Epilogue::kGeneral) accumulators.convert_to_float();
 #pragma unroll(kEpilogue == Epilogue::kGeneral ? 1 : Layout::kPatches)
   for (int index = 0; index < Layout::kPatches; ++index) {
@@ -35,6 +35,18 @@ BIMETAL_INLINE void finish_tile(const GemmArgs& args, const Work& work, const Ti
   }
 }
 
+template <class... Arguments>
+BIMETAL_INLINE void finish_tile(const GemmArgs& args, Arguments&... rest) {
+  const Epilogue epilogue = simplest_epilogue(args);
+  if constexpr (Pipeline::kStraightPlain) {
+    if (epilogue == Epilogue::kPlain) return finish_patches<Epilogue::kPlain>(args, rest...);
+  }
+  if constexpr (Pipeline::kStraightActivated) {
+    if (epilogue == Epilogue::kActivated) return finish_patches<Epilogue::kActivated>(args, rest...);
+  }
+  finish_patches<Epilogue::kGeneral>(args, rest...);
+}
+
 extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(Pipeline::kThreads, BIMETAL_BLOCKS_PER_SM)
     gemm(const BIMETAL_GRID_CONSTANT GemmArgs args) {
   extern __shared__ __attribute__((aligned(1024))) u8 shared_memory[];
@@ -49,16 +61,6 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(Pipeline::kThreads, BIMETAL_BLO
     if (is_split && !slices.combine(accumulators)) return;
 
     const auto owns = [&](Point corner) { return !is_split || slices.owns(corner); };
-    // Each straight epilogue adds compile time, so a pipeline has them only where the time shows.
-#if BIMETAL_WGMMA
-    const Epilogue epilogue = simplest_epilogue(args);
-    if (epilogue == Epilogue::kPlain)
-      return finish_tile<Epilogue::kPlain>(args, work, coefficients, accumulators, pipeline, owns);
-#if BIMETAL_STORE_BUFFERS
-    if (epilogue == Epilogue::kActivated)
-      return finish_tile<Epilogue::kActivated>(args, work, coefficients, accumulators, pipeline, owns);
-#endif
-#endif
-    finish_tile<Epilogue::kGeneral>(args, work, coefficients, accumulators, pipeline, owns);
+    finish_tile(args, work, coefficients, accumulators, pipeline, owns);
   });
 }

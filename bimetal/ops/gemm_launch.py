@@ -1,7 +1,6 @@
 """A gemm problem on a GPU: its kernel and packed arguments, ready for each call's pointers."""
 
 import threading
-from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -11,8 +10,8 @@ from bimetal.backends.gpu import Geometry, Gpu
 from bimetal.backends.kernel_args import KernelArgs, dtype_code, enum_value, set_divisor
 from bimetal.backends.kernels import load_kernel
 from bimetal.ops.gemm_problem import COEFFICIENTS, Operands, Problem
+from bimetal.ops.gemm_tensor_maps import TensorMaps, describe_matrices
 from bimetal.ops.plans import BoundedCache
-from bimetal.tiles.build import GROUP
 from bimetal.tiles.cost import ceil_div, count_tiles
 from bimetal.tiles.selection import MAX_WORKSPACE_BYTES, select_tile
 
@@ -25,7 +24,6 @@ _MAX_SPLIT_TILES = MAX_WORKSPACE_BYTES // (2 * 16 * 16 * 4)
 _PREFETCH_BYTES = 4 << 20  # what memory can deliver in the gap between two kernels
 
 _arrival_counters: BoundedCache[Tensor] = BoundedCache(256)
-_tensor_maps: BoundedCache[bytes] = BoundedCache(16384)
 
 
 def _counters_for(gpu: Gpu, stream: int, tiles: int) -> Tensor:
@@ -37,19 +35,6 @@ def _counters_for(gpu: Gpu, stream: int, tiles: int) -> Tensor:
         counters = torch.zeros(_MAX_SPLIT_TILES, dtype=torch.int32, device=gpu.device)
         _arrival_counters.add((gpu, stream), counters)
     return counters
-
-
-class TensorMapField:
-    """Keeps one of the arguments' tensor maps pointing at the right tensor. Encoding one costs more than a launch."""
-
-    def __init__(self, gpu: "NvidiaGpu", field: KernelArgs, *description: object) -> None:
-        self._bytes = memoryview(field).cast("B")
-        self._description = repr(description)  # a str remembers its hash
-        self._encode: Callable[[int], bytes] = gpu.tensor_map_encoder(*description)  # type: ignore[arg-type]
-
-    def point_at(self, address: int) -> None:
-        key = (self._description, address)
-        self._bytes[:] = _tensor_maps.get(key) or _tensor_maps.add(key, self._encode(address))
 
 
 class GemmLaunch:
@@ -98,48 +83,17 @@ class GemmLaunch:
             elif value is not None:
                 self._numbers.append((index, field))
 
-        self._a_map: TensorMapField | None = None
-        self._b_map: TensorMapField | None = None
-        self._out_map: TensorMapField | None = None
+        self._maps: tuple[TensorMaps, ...] = ()
         cluster, blocks = 1, self._tiles * tile.split_k
         if build.is_wgmma:
-            self._describe_to_copy_engine(problem, cast("NvidiaGpu", gpu))
+            self._maps = describe_matrices(cast("NvidiaGpu", gpu), args, build, shape, problem.out_dtype.itemsize)
+            weight_bytes_per_step = min(shape.batch * shape.n * tile.split_k, gpu.target.processors * tile.n) * tile.k
+            args.prefetch_steps = round(_PREFETCH_BYTES / weight_bytes_per_step)
             cluster = tile.multicast * tile.split_k
             if tile.split_k == 1:
                 blocks = min(blocks, gpu.target.processors // cluster * cluster)
         geometry = Geometry((blocks, 1, 1), (build.threads, 1, 1), build.shared_bytes, cluster, overlaps=True)
         self._launch = load_kernel(build.kernel, gpu).prepare(args, geometry)
-
-    def _describe_to_copy_engine(self, problem: Problem, gpu: "NvidiaGpu") -> None:
-        args, build, (m, n, k, batch) = self._args, self.choice.build, problem.shape
-        tile = build.tile
-
-        def describe(name: str, item: int, cols: int, rows: int, box: tuple[int, int]) -> TensorMapField:
-            matrix = getattr(args, name)
-            stride = matrix.stride * item or ceil_div(cols * item, 16) * 16  # a single row has none of its own
-            sizes = (cols, rows, batch if matrix.batch_stride else 1)
-            byte_strides = (stride, matrix.batch_stride * item or stride)
-            return TensorMapField(
-                gpu, getattr(args, f"{name}_map"), item, sizes, byte_strides, (*box, 1), box[0] * item
-            )
-
-        # The copy engine is slow at filling in rows that do not exist, so a box holds no more than there are.
-        token_rows = min(tile.m, m) if tile.cluster_n == 1 else tile.m
-        self._a_map = describe("a", 1, k, m, (GROUP, token_rows // tile.cluster_n))
-        if shuffle := problem.variant.shuffle_rows:
-            # In words of 4 bytes: one chunk of a group of rows, then the groups, then the chunks along K.
-            sizes = (4 * shuffle, n // shuffle, ceil_div(k, 16))
-            box = (4 * shuffle, tile.n // shuffle, GROUP // 16 // tile.cluster_m)
-            self._b_map = TensorMapField(gpu, args.b_map, 4, sizes, (shuffle * args.b.stride, 16 * shuffle), box, 0)
-        else:
-            self._b_map = describe("b", 1, k, n, (GROUP, tile.n // tile.cluster_m))
-        item = problem.out_dtype.itemsize
-        args.has_out_map = tile.store_buffers > 0 and item <= 2 and args.out_is_aligned
-        if args.has_out_map:
-            self._out_map = describe("out", item, n, m, (build.patch_cols, 16))
-        args.step_bytes = (token_rows + tile.n) * tile.k
-        weight_bytes_per_step = min(batch * n * tile.split_k, gpu.target.processors * tile.n) * tile.k
-        args.prefetch_steps = round(_PREFETCH_BYTES / weight_bytes_per_step)
 
     def __call__(self, operands: Operands) -> Tensor:
         out = operands[7]
@@ -147,20 +101,17 @@ class GemmLaunch:
             out = self._new_out()
         stream, args = self._gpu.current_stream(), self._args
         with self._lock:
-            self._a.data = a_address = operands[0].data_ptr()
-            self._b.data = b_address = operands[1].data_ptr()
-            self._out.data = out_address = out.data_ptr()
+            addresses = operands[0].data_ptr(), operands[1].data_ptr(), out.data_ptr()
+            self._a.data, self._b.data, self._out.data = addresses
+            for maps, address in zip(self._maps, addresses):  # noqa: B905 (there may be fewer maps)
+                if maps.address != address:
+                    maps.point_at(address)
             for index, field in self._tensors:
                 field.data = operands[index].data_ptr()  # type: ignore[union-attr]
             for index, field in self._numbers:
                 field.value = operands[index]
             args.alpha, args.beta = operands[8:]
-            if self._a_map and self._b_map:
-                self._a_map.point_at(a_address)
-                self._b_map.point_at(b_address)
-                if self._out_map:
-                    self._out_map.point_at(out_address)
-            elif self._workspace_bytes:
+            if self._workspace_bytes:
                 # torch's allocator knows streams and graphs, so it can hand this out again right after the launch.
                 partial_sums = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._gpu.device)
                 counters = _counters_for(self._gpu, stream, self._tiles)

@@ -57,6 +57,7 @@ class Pipeline {
  public:
   static constexpr int kThreads = kTileThreads;
   static constexpr bool kCanSplitK = true;
+  static constexpr bool kStraightPlain = false, kStraightActivated = false;  // other blocks hide the epilogue
   using Exchange = WorkspaceExchange;
 
   struct Shared {
@@ -106,7 +107,10 @@ class Pipeline {
   }
 
   BIMETAL_INLINE Exchange exchange(const Work& work) { return {args_, work, shared_.arrivals}; }
-  BIMETAL_INLINE void store(const Work&, const Patch<Layout>& patch) { patch.store(); }
+  template <class Patch>
+  BIMETAL_INLINE void store(const Work&, const Patch& patch) {
+    patch.store();
+  }
 
  private:
   // A pass holds its weights in registers and walks down the tokens, so promotion needs only one patch of partial sums.

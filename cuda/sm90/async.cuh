@@ -13,6 +13,8 @@ BIMETAL_INLINE bool elect_one() {
   return elected;
 }
 
+BIMETAL_INLINE void await_copies_to_shared() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 BIMETAL_INLINE u32 rank_in_cluster() {
   u32 rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
@@ -139,8 +141,8 @@ BIMETAL_INLINE void send_to_block(u32 rank, void* to, Pack<u32, 4> words, Barrie
                : "memory");
 }
 
-// Every thread that wrote shared memory calls this before the copy engine reads it.
-BIMETAL_INLINE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's accesses to shared memory before the copy engine's.
+BIMETAL_INLINE void order_before_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 BIMETAL_INLINE void store_box(const TensorMap& map, BoxCorner at, const void* from) {
   asm volatile(

@@ -1,0 +1,64 @@
+// What the warps of a Hopper block agree on: their number, the layout of the sums, shared memory, and whose work is
+// whose.
+#pragma once
+
+#include "cuda/sm90/async.cuh"
+#include "hip/gemm/accumulators.h"
+
+namespace bimetal {
+
+constexpr int kTeams = BIMETAL_TEAMS;
+constexpr int kStoreBuffers = BIMETAL_STORE_BUFFERS;  // per warp; with none, results leave straight from registers
+constexpr int kMulticast = kClusterM * kClusterN;
+constexpr int kSlabs = kComputedM / (16 * kWarpsM);  // 64-row wgmma operands per warpgroup
+constexpr int kGroupsPerStep = kTileK / kGroupK;
+constexpr int kConsumerWarps = kTeams * kTileWarps, kScaleWarps = 3;
+
+struct Layout {
+  static constexpr int kPatchCols = BIMETAL_PATCH_COLS, kPatchesPerSlab = kWarpN / kPatchCols;
+  static constexpr int kPatches = kSlabs * kPatchesPerSlab, kValues = kPatchCols / 2, kRun = 2, kRows = 2;
+
+  static BIMETAL_INLINE Point corner(u32 warp, u32 patch) {
+    const u32 slab = warp % kWarpsM / 4 * kSlabs + patch / kPatchesPerSlab;
+    return {int(slab * 64 + warp % 4 * 16), int(warp / kWarpsM * kWarpN + patch % kPatchesPerSlab * kPatchCols)};
+  }
+  static BIMETAL_INLINE Point lane_offset() { return {lane_index() / 4, lane_index() % 4 * 2}; }
+  static BIMETAL_INLINE constexpr Point offset(int i) { return {i / 2 % 2 * 8, i / 4 * 8 + i % 2}; }
+};
+
+using Window = Accumulators<Layout>::Window;
+constexpr int kWindows = 2, kStoreBufferBytes = 16 * Layout::kPatchCols * 2;
+
+struct BlockMemory {
+  // wgmma always reads 64 tokens. In a shorter tile it reads on into whatever follows, and those rows are dropped.
+  u8 tokens[kStages][kGroupsPerStep][kTileM * kGroupK];
+  u8 weights[kStages][kGroupsPerStep][kTileN * kGroupK];
+  u8 store_buffers[greater(kConsumerWarps * kStoreBuffers * kStoreBufferBytes, 16)];
+  TileCoefficients coefficients[kTeams];
+  Window windows[kWindows];
+  Ring<kStages> stage_ring;
+  Ring<kTeams> coefficient_ring;
+  Ring<kWindows> window_ring;
+  Barrier turns[kTeams], slices_arrived[kTileWarps];
+};
+static_assert(sizeof(BlockMemory::weights) >= (kComputedM - kTileM) * kGroupK);
+
+BIMETAL_INLINE u32 cluster_member() { return kMulticast > 1 ? rank_in_cluster() : 0; }
+
+// Visits the `first` of this block's tiles and `every` so many after it. A split launch has one tile for each block.
+template <class Visit>
+BIMETAL_INLINE void for_own_work(const GemmArgs& args, int first, int every, Visit visit) {
+  const int clusters = gridDim.x / kMulticast;
+#pragma unroll 1
+  for (int index = blockIdx.x / kMulticast + first * clusters; index < args.work_count; index += every * clusters)
+    visit(find_work(args, index, cluster_member()));
+}
+
+// Called by each warp that read a stage. Under multicast every block's copy warp writes into it, so all are told.
+BIMETAL_INLINE void release_stage(BlockMemory& shared, u32 slot) {
+  if (lane_index() >= kMulticast) return;
+  Barrier& emptied = shared.stage_ring.emptied[slot];
+  kMulticast > 1 ? emptied.arrive_in_block(lane_index()) : emptied.arrive();
+}
+
+}  // namespace bimetal

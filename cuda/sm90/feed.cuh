@@ -1,0 +1,117 @@
+// The warps that feed a Hopper block: one thread brings the operands, and three warps bring everything else.
+#pragma once
+
+#include "cuda/sm90/block.cuh"
+
+namespace bimetal {
+
+// One block's loads of one operand for one tile. Under multicast, kSharers blocks each load a part for all.
+template <int kRows, int kSharers, int kShuffle>
+struct Boxes {
+  static constexpr bool kAlwaysWhole = kSharers > 1 || kShuffle > 0;
+  const TensorMap& map;
+  const int rows, part, first_row, batch;  // `rows` arrive; a cluster's spare tile gets none
+
+  BIMETAL_INLINE Boxes(const OperandMaps& maps, const Matrix& matrix, int batch, int first_row, int rows)
+      : map(kAlwaysWhole || rows == kRows ? maps.whole : maps.last),
+        rows(kAlwaysWhole ? kRows : greater(rows, 0)),
+        part(kSharers > 1 ? cluster_member() * (kRows / kSharers) : 0),
+        first_row(first_row),
+        batch(matrix.batch_stride ? batch : 0) {}
+
+  // A shuffled weight's box is [8 chunks of K][the tile's rows][16 bytes], so sharers divide the chunks instead.
+  BIMETAL_INLINE BoxCorner corner(int k) const {
+    if (kShuffle) return {0, first_row / greater(kShuffle, 1), k / 16 + part * 8 / kRows};
+    return {k, first_row + part, batch};
+  }
+
+  BIMETAL_INLINE void load(u8* tile, int k, Barrier& filled, bool read_once = false) const {
+    if (kMulticast == 1 || rows > 0) load_box<kSharers>(tile + part * kGroupK, map, corner(k), filled, read_once);
+  }
+};
+
+BIMETAL_INLINE Boxes<kTileM, kClusterN, 0> token_boxes(const GemmArgs& args, const Work& work) {
+  return {args.a_maps, args.a, work.batch, work.corner.row, work.size.row};
+}
+BIMETAL_INLINE Boxes<kTileN, kClusterM, kShuffleRows> weight_boxes(const GemmArgs& args, const Work& work) {
+  return {args.b_maps, args.b, work.batch, work.corner.col, work.size.col};
+}
+
+// Keeps memory busy between the previous kernel's last load and this one's first. That kernel may still be writing
+// the weight, but asking L2 for it is safe even so, since L2 is coherent.
+BIMETAL_INLINE void prefetch_operands(const GemmArgs& args) {
+  const Work work = find_work(args, blockIdx.x / kMulticast, cluster_member());
+  if (work.size.row <= 0 || work.size.col <= 0) return;
+  const auto weights = weight_boxes(args, work);
+  prefetch_tensor_map(weights.map);
+  prefetch_tensor_map(token_boxes(args, work).map);
+  if (kStoreBuffers > 0 && args.has_out_map) prefetch_tensor_map(args.out_map);
+  if (work.corner.row >= kTileM * kClusterM) return;
+  const int first = work.first_step * kTileK;
+  const int end = lesser(first + lesser(work.steps, args.prefetch_steps) * kTileK, args.k);
+#pragma unroll 1
+  for (int k = first; k < end; k += kGroupK) prefetch_box(weights.map, weights.corner(k));
+}
+
+BIMETAL_INLINE void feed_operands(const GemmArgs& args, BlockMemory& shared) {
+  Ring<kStages>::Cursor stage;
+  for_own_work(args, 0, 1, [&](const Work& work) {
+    const auto tokens = token_boxes(args, work);
+    const auto weights = weight_boxes(args, work);
+#pragma unroll 1
+    for (int step = 0; step < work.steps; ++step, stage.advance()) {
+      if (step == 0) await_previous_kernel();  // only here, so that all the arithmetic above overlaps it
+      shared.stage_ring.await_emptied(stage);
+      Barrier& filled = shared.stage_ring.filled[stage.slot];
+      filled.arrive_expecting((tokens.rows + weights.rows) * kTileK);
+#pragma unroll
+      for (int group = 0; group < kGroupsPerStep; ++group) {
+        const int k = (work.first_step + step) * kTileK + group * kGroupK;
+        weights.load(shared.weights[stage.slot][group], k, filled, /*read_once=*/args.m <= kTileM);
+        tokens.load(shared.tokens[stage.slot][group], k, filled);
+      }
+    }
+  });
+  allow_next_kernel();  // any earlier, its prefetch would only queue ahead of these loads
+}
+
+BIMETAL_INLINE void feed_scales(const GemmArgs& args, BlockMemory& shared, int warp) {
+  constexpr int kThreads = kScaleWarps * kWarpSize;
+  const int thread = warp * kWarpSize + lane_index();
+  const auto publish = [](Barrier& filled) {
+    filled.include_copies();
+    filled.arrive_as_warp();
+  };
+  Ring<kStages>::Cursor stage;
+  Ring<kWindows>::Cursor window;
+  Ring<kTeams>::Cursor slot;
+
+  for_own_work(args, 0, 1, [&](const Work& work) {
+    await_previous_kernel();
+    if constexpr (kHasBlockScales) {
+      for (int step = 0; step < work.steps; step += Window::kSteps, window.advance()) {
+        shared.window_ring.await_emptied(window);
+        shared.windows[window.slot].load<kThreads>(args, work, step, thread);
+        publish(shared.window_ring.filled[window.slot]);
+      }
+    }
+    WeightSums<kThreads> weight_sums;
+    if constexpr (kHasZeroPoint) {
+      for (int step = 0; step < work.steps; ++step, stage.advance()) {
+        shared.stage_ring.await_filled(stage);
+        for (const auto& rows : shared.weights[stage.slot]) weight_sums.add<kGroupK>(rows, thread);
+        order_before_copy_engine();  // or the next load could overtake these reads
+        __syncwarp();
+        release_stage(shared, stage.slot);
+      }
+    }
+    shared.coefficient_ring.await_emptied(slot);
+    shared.coefficients[slot.slot].load<kScaleWarps>(args, work, warp);
+    if constexpr (kHasZeroPoint) weight_sums.store(shared.coefficients[slot.slot], thread);
+    publish(shared.coefficient_ring.filled[slot.slot]);
+    slot.advance();
+  });
+  await_copies_to_shared();  // a thread must outlive its copies
+}
+
+}  // namespace bimetal

@@ -1,0 +1,243 @@
+// Hopper's Pipeline: TMA and wgmma, in persistent blocks whose warps have one job each.
+//
+//   one copy warp        has the copy engine fill a ring of stages, running ahead across tiles
+//   three scale warps    bring each tile's coefficients and block scales to shared memory
+//   one or two teams     multiply and run the epilogue. Two take turns at the matrix units, on separate tiles, so
+//                        that one's epilogue hides behind the other's K loop
+//
+// A cluster either shares loads between neighbouring tiles (multicast) or splits one tile's K.
+#pragma once
+
+#include "cuda/sm90/exchange.cuh"
+#include "cuda/sm90/feed.cuh"
+#include "cuda/sm90/store.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace bimetal {
+
+class Pipeline {
+ public:
+  static constexpr int kThreads = (kConsumerWarps + 1 + kScaleWarps) * kWarpSize;
+  static constexpr bool kCanSplitK = BIMETAL_CAN_SPLIT_K;
+  // Tiles without store buffers are small, and a straight activation would cost them more compile time than it saves.
+  static constexpr bool kStraightPlain = true, kStraightActivated = kStoreBuffers > 0;
+  using Exchange = ClusterExchange;
+  using Shared = BlockMemory;
+  static_assert(!kCanSplitK || sizeof(Shared::tokens) + sizeof(Shared::weights) >= Exchange::kInboxBytes);
+
+  BIMETAL_INLINE Pipeline(const GemmArgs& args, Shared& shared) : args_(args), shared_(shared), warp_(warp_index()) {
+    if (warp_ == kConsumerWarps) {
+      if (elect_one()) prefetch_operands(args);
+    } else if (warp_ == 0 && elect_one()) {
+      shared.stage_ring.init(1, (kTileWarps + (kHasZeroPoint ? kScaleWarps : 0)) * kMulticast);
+      Barrier::publish_inits();
+    } else if (warp_ == 1 && elect_one()) {
+      shared.coefficient_ring.init(kScaleWarps, kTileWarps);
+      if (kHasBlockScales) shared.window_ring.init(kScaleWarps, kTileWarps);
+      if (kTeams > 1)
+        for (Barrier& turn : shared.turns) turn.init(kTileWarps);
+      if (kCanSplitK)
+        for (Barrier& arrived : shared.slices_arrived) arrived.init(1);
+      Barrier::publish_inits();
+    }
+    __syncthreads();
+    if (kMulticast > 1) sync_cluster();
+  }
+
+  template <class Compute>
+  BIMETAL_INLINE void for_each_tile(Compute compute) {
+    // 12 warps start with 168 registers each, too few for the widest sums. The feeding warps give theirs up.
+    constexpr bool kMovesRegisters = kConsumerWarps == 8 && BIMETAL_BLOCKS_PER_SM == 1 && kSumRegisters > 64;
+    if (warp_ >= kConsumerWarps) {
+      if (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+      if (warp_ > kConsumerWarps) {
+        feed_scales(args_, shared_, warp_ - kConsumerWarps - 1);
+      } else if (elect_one()) {
+        feed_operands(args_, shared_);
+      }
+    } else {
+      if (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+      consume(compute);
+    }
+  }
+
+  BIMETAL_INLINE const TileCoefficients& multiply(const Work& work, Accumulators<Layout>& accumulators) {
+    // The turn also keeps a team from waiting on a stage two laps early, when the parity would mislead it.
+    if (kTeams > 1) shared_.turns[team()].await(coefficient_.lap ^ (team() == 0));
+    if constexpr (kPromotes) {
+      multiply_and_promote(work, accumulators);
+    } else {
+      multiply_in_place(work, accumulators);
+    }
+    shared_.coefficient_ring.await_filled(coefficient_);
+    return shared_.coefficients[team()];
+  }
+
+  BIMETAL_INLINE Exchange exchange(const Work& work) {
+    return {shared_.tokens, shared_.slices_arrived[warp_ % kTileWarps], u32(work.slice), args_.split_k};
+  }
+
+  template <class Patch>
+  BIMETAL_INLINE void store(const Work& work, const Patch& patch) {
+    tile_store_.store(args_, shared_.store_buffers + warp_ * kStoreBuffers * kStoreBufferBytes, work, patch);
+  }
+
+ private:
+  static constexpr int kSlabValues = kWarpN / 2;
+  // A second set of partial sums, where registers allow, keeps the matrix units busy during promotion.
+  static constexpr int kPartials = BIMETAL_PARTIAL_SETS;
+  static constexpr int kSumRegisters = (kSlabs + kPartials) * kSlabValues;
+
+  BIMETAL_INLINE int team() const { return kTeams > 1 ? warp_ / kTileWarps : 0; }
+
+  template <class Compute>
+  BIMETAL_INLINE void consume(Compute compute) {
+    static_assert(kTeams == 1 || !kPromotes, "promotion needs two warpgroups at the matrix units at once");
+    // These warps need not await the previous kernel: all that they read or write follows loads that did.
+    // Teams never split K, so all their tiles have this many steps.
+    const int other_teams_steps = ceil_div(args_.k, kTileK);
+    if (team() == 1) stage_.skip(other_teams_steps);
+    coefficient_.slot = team();
+
+    Accumulators<Layout> accumulators;
+    accumulators.warp = warp_ % kTileWarps;
+    for_own_work(args_, team(), kTeams, [&](const Work& work) {
+      compute(work, accumulators);
+      shared_.coefficient_ring.emptied[team()].arrive_as_warp();
+      coefficient_.lap ^= 1;
+      if (kTeams > 1) stage_.skip(other_teams_steps);
+    });
+
+    tile_store_.drain();
+    if (kMulticast > 1) sync_cluster();  // the other block still signals this one's barriers
+  }
+
+  // This warpgroup's part of a stage.
+  struct Operands {
+    Descriptor<true> tokens;
+    Descriptor<!kShuffleRows, kShuffleRows ? kTileN * 16 : 16> weights;
+
+    // One group of K for one slab.
+    BIMETAL_INLINE void issue(Sum* sums, int group, int slab, bool accumulate) const {
+      const auto rows = tokens.advanced(group * kTileM + slab * 64, kGroupK);
+      const auto cols = weights.advanced(group * kTileN, kGroupK);
+#pragma unroll
+      for (int chunk = 0; chunk < kGroupK / 16; chunk += 2)
+        wgmma(sums, rows.at_chunk(chunk), cols.at_chunk(chunk), accumulate || chunk > 0);
+    }
+  };
+
+  BIMETAL_INLINE Operands current_operands() const {
+    const Point corner = Layout::corner(warp_ % kTileWarps / 4 * 4, 0);
+    Operands operands;
+    operands.tokens =
+        operands.tokens.of(shared_.tokens[0][0] + corner.row * kGroupK).advanced(stage_.slot, kTileM * kTileK);
+    operands.weights = operands.weights.of(shared_.weights[0][0] + corner.col * (kShuffleRows ? 16 : kGroupK))
+                           .advanced(stage_.slot, kTileN * kTileK);
+    pin(operands.tokens.low);  // so that they are computed here, and not where they are needed
+    pin(operands.weights.low);
+    return operands;
+  }
+
+  BIMETAL_INLINE void multiply_in_place(const Work& work, Accumulators<Layout>& accumulators) {
+    const auto sums = [&](int slab) { return accumulators.sums + slab * kSlabValues; };
+    u32 previous_slot = 0;
+    int step = 0;
+#pragma unroll 1
+    do {
+      const Operands operands = current_operands();
+      shared_.stage_ring.await_filled(stage_);
+      begin_wgmma_batch();
+#pragma unroll
+      for (int i = 0; i < kGroupsPerStep * kSlabs; ++i)
+        operands.issue(sums(i % kSlabs), i / kSlabs, i % kSlabs, step > 0 || i >= kSlabs);
+      end_wgmma_batch();
+      // This batch keeps the matrix units busy while the one before gives its stage back.
+      await_wgmma_batches<1>();
+      if (step > 0) release_stage(shared_, previous_slot);
+      previous_slot = stage_.slot;
+      stage_.advance();
+    } while (++step < work.steps);
+    if (kTeams > 1 && lane_index() == 0) shared_.turns[team() ^ 1].arrive();
+    await_wgmma_batches<0>();
+    release_stage(shared_, previous_slot);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) pin_sums(sums(slab));
+  }
+
+  struct StepFactors {
+    Accumulators<Layout>::Factors at[kGroupsPerStep][Layout::kPatches];
+  };
+
+  BIMETAL_INLINE StepFactors read_factors(const Accumulators<Layout>& accumulators, u32 step, u32 steps) {
+    StepFactors factors{};
+    if constexpr (kHasBlockScales) {
+      const int first_group = step % Window::kSteps * kGroupsPerStep;
+      if (first_group == 0) shared_.window_ring.await_filled(window_);
+#pragma unroll
+      for (int i = 0; i < kGroupsPerStep * Layout::kPatches; ++i) {
+        const int group = i / Layout::kPatches, patch = i % Layout::kPatches;
+        factors.at[group][patch] = accumulators.factors(patch, shared_.windows[window_.slot], first_group + group);
+      }
+      if (first_group + kGroupsPerStep == Window::kGroups || step + 1 == steps) {
+        shared_.window_ring.emptied[window_.slot].arrive_as_warp();
+        window_.advance();
+      }
+    }
+    return factors;
+  }
+
+  // While one warpgroup promotes, only the other's batch keeps the matrix units busy. So the next step's scales and
+  // stage are fetched while this warpgroup's own batch runs, and nothing but the promotion lies between its batches.
+  BIMETAL_INLINE void multiply_and_promote(const Work& work, Accumulators<Layout>& accumulators) {
+    constexpr int kBatches = kGroupsPerStep * kSlabs, kSets = greater(kPartials, 1);
+    Sum partials[kSets][kSlabValues];
+    Operands operands = current_operands();
+    const auto start = [&](int batch) {
+      pin_sums(partials[batch % kSets]);
+      begin_wgmma_batch();
+      operands.issue(partials[batch % kSets], batch / kSlabs, batch % kSlabs, false);
+      end_wgmma_batch();
+    };
+
+    accumulators.clear();
+    StepFactors next_factors = read_factors(accumulators, 0, work.steps);
+    shared_.stage_ring.await_filled(stage_);
+    int next_step = 1;
+#pragma unroll 1
+    do {
+      const StepFactors factors = next_factors;
+      const u32 slot = stage_.slot;
+#pragma unroll
+      for (int batch = 0; batch < kBatches; ++batch) {
+        const bool runs_ahead = kSets > 1 && batch + 1 < kBatches;
+        if (kSets == 1 || batch == 0) start(batch);
+        if (runs_ahead) start(batch + 1);
+        if (batch == 0 && next_step < work.steps) next_factors = read_factors(accumulators, next_step, work.steps);
+        if (batch + 1 == kBatches) {
+          stage_.advance();
+          operands = current_operands();
+          if (next_step < work.steps) shared_.stage_ring.await_filled(stage_);
+        }
+        runs_ahead ? await_wgmma_batches<1>() : await_wgmma_batches<0>();
+        pin_sums(partials[batch % kSets]);
+        if (batch + 1 == kBatches) release_stage(shared_, slot);
+#pragma unroll
+        for (int i = 0; i < Layout::kPatchesPerSlab; ++i) {
+          const int patch = batch % kSlabs * Layout::kPatchesPerSlab + i;
+          accumulators.promote(patch, partials[batch % kSets] + i * Layout::kValues, factors.at[batch / kSlabs][patch]);
+        }
+      }
+    } while (next_step++ < work.steps);
+  }
+
+  const GemmArgs& args_;
+  Shared& shared_;
+  const u32 warp_;
+  Ring<kStages>::Cursor stage_;
+  Ring<kTeams>::Cursor coefficient_;
+  Ring<kWindows>::Cursor window_;
+  TileStore tile_store_;
+};
+
+}  // namespace bimetal
