@@ -93,6 +93,15 @@ class Linear(torch.nn.Module):
             f"{one_of([scheme.dtype])}, weights={scheme.weights}, inputs={scheme.inputs}"
         ) + ", asymmetric" * scheme.asymmetric
 
+    def __getstate__(self) -> dict[str, Any]:
+        """torch cannot unpickle an FP8 tensor, so the weight travels as bytes."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_buffers": self._buffers | {"weight": self.weight.view(torch.int8)}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.weight = self.weight.view(self.scheme.dtype)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
         """`half()`, `to(dtype)` and the like all come through here. The buffers follow only their device."""
 
@@ -102,9 +111,9 @@ class Linear(torch.nn.Module):
             probe = fn(tensor.new_empty(0))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
-        return super()._apply(keeping_dtype, recurse)  # type: ignore[no-any-return]
+        return super()._apply(keeping_dtype, recurse)  # type: ignore[no-any-return, no-untyped-call]
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """torch would cast a weight of another dtype, and so turn a float checkpoint into zeros."""
         weight, errors = state_dict.get(f"{prefix}weight"), rest[-1]
         if isinstance(weight, Tensor) and weight.dtype != self.scheme.dtype:

@@ -20,7 +20,7 @@ class _NoGradient(torch.autograd.Function):
 
 
 def refusing_backward(result: Tensor, x: Tensor) -> Tensor:
-    return _NoGradient.apply(result, x)  # type: ignore[no-any-return]
+    return _NoGradient.apply(result, x)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _refuse(gradient: Tensor, columns: int) -> Tensor:
