@@ -4,6 +4,8 @@ from bimetal import nn
 from bimetal.backends.errors import BackendError, CompileError
 from bimetal.backends.module import Module
 from bimetal.backends.versions import compute_capability, cudnn_version, runtime_version
+from bimetal.checkpoints.load import from_pretrained
+from bimetal.checkpoints.save import save_pretrained
 from bimetal.nn.compiling import compile_options
 from bimetal.nn.convert import quantize_
 from bimetal.ops.aiter import gemm_a8w8_asm
@@ -29,6 +31,7 @@ __all__ = [
     "compute_capability",
     "conv1x1",
     "cudnn_version",
+    "from_pretrained",
     "gemm",
     "gemm_a8w8_asm",
     "get_rng_offset",
@@ -43,6 +46,7 @@ __all__ = [
     "quantize_asymmetric",
     "reload_configs",
     "runtime_version",
+    "save_pretrained",
     "set_rng_offset",
     "shuffle_weight",
 ]

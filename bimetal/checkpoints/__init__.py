@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints. transformers and safetensors are imported only when one is read or written."""

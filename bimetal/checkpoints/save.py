@@ -1,0 +1,61 @@
+"""save_pretrained."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bimetal.checkpoints.compressed_tensors import quantization_config
+from bimetal.checkpoints.files import CONFIG, INDEX, WEIGHTS, read_json
+from bimetal.checkpoints.skeleton import require_transformers
+from bimetal.nn.linear import Linear
+from bimetal.nn.scheme import Scheme
+
+
+def save_pretrained(model: Any, path: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
+    """Writes a transformers model with our layers to the folder `path`, in compressed-tensors format.
+
+    A model that is already there is replaced, once the new one has been written in full.
+    """
+    require_transformers("save_pretrained")
+    from transformers import PreTrainedModel
+
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"model is {type(model).__name__}; it must be a transformers model")
+    if (folder := Path(path).expanduser()).exists() and not folder.is_dir():
+        raise NotADirectoryError(f"path is {folder}, a file; it must be a folder")
+    state, ignore = model.state_dict(), []
+    layers: dict[Scheme, list[str]] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, Linear):
+            layers.setdefault(module.scheme, []).append(name)
+            if module.input_zero_point is not None:
+                state[f"{name}.input_zero_point"] = module.input_zero_point.to(torch.int8)
+        elif getattr(state.get(f"{name}.weight"), "ndim", 0) == 2 and not isinstance(module, torch.nn.Embedding):
+            ignore.append(name)  # not only torch.nn.Linear: to vLLM an expert router is a "Linear" too
+    if not layers:
+        raise ValueError("model has no bimetal.nn.Linear; call bimetal.quantize_ on it first")
+    if empty := [name for name, tensor in state.items() if tensor.is_meta]:
+        raise ValueError(f"model's {empty[0]} is on the meta device; it must hold values")
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
+        model.save_pretrained(staging, state_dict=state, max_shard_size=max_shard_size)
+        config = read_json(Path(staging, CONFIG)) | {"quantization_config": quantization_config(layers, ignore)}
+        if isinstance(model.get_output_embeddings(), Linear):
+            config["tie_word_embeddings"] = False
+        Path(staging, CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        _move_into(folder, list(Path(staging).iterdir()))
+
+
+def _move_into(folder: Path, files: list[Path]) -> None:
+    for file in files:
+        file.replace(folder / file.name)
+    # Loaders would take an old single file over new shards, or read both.
+    names = {file.name for file in files}
+    for old in (folder / WEIGHTS, folder / INDEX, *folder.glob("model-?????-of-?????.safetensors")):
+        if old.name not in names:
+            old.unlink(missing_ok=True)
