@@ -1,0 +1,169 @@
+"""bimetal.compat, against the formulas of vLLM and AITER."""
+
+import pytest
+import torch
+
+from bimetal.compat import aiter, vllm
+from tests.simulation import simulate_quantize
+from tests.support import (
+    FNUZ,
+    FP8,
+    assert_gemm,
+    assert_same_bits,
+    random_block_problem,
+    random_operand,
+    random_problem,
+    saturate,
+)
+
+
+def test_cutlass_scaled_mm(backend, dtype):
+    a, b, a_scale, b_scale = random_problem(6, 48, 160, dtype, backend.device)
+    bias = torch.randn(48).half().to(backend.device)
+    result = vllm.cutlass_scaled_mm(a.view(2, 3, 160), b.T, a_scale, b_scale[:, None], torch.float16, bias)
+    assert (result.shape, result.dtype) == ((2, 3, 48), torch.float16)
+    assert_gemm(result.view(6, 48), a, b, a_scale, b_scale, bias)
+    scales = a_scale[:1], b_scale[0]
+    assert_gemm(vllm.cutlass_scaled_mm(a, b.T.contiguous(), *scales, torch.bfloat16), a, b, *scales)
+
+
+@pytest.mark.needs("fp8")
+def test_block_scales(backend):
+    a, b, a_scale, b_scale = random_block_problem(5, 256, 256, device=backend.device)
+    column_major = a_scale.T.contiguous().T
+    for result in (
+        vllm.cutlass_scaled_mm(a, b.T, column_major, b_scale.T, torch.bfloat16),
+        aiter.gemm_a8w8_blockscale(a, b, a_scale, b_scale, torch.float16),
+    ):
+        assert_gemm(result, a, b, a_scale, b_scale, blocks=True)
+
+
+@pytest.mark.parametrize("case", ["azp per token", "azp folded", "azp folded, scales per token"])
+def test_cutlass_scaled_mm_azp(backend, case):
+    a, b, a_scale, b_scale = random_problem(5, 48, 160, torch.int8)
+    bias, sums = torch.randn(48).half(), b.sum(1, dtype=torch.int32)[None]
+    # vLLM's zero points leave int8's range when a token's values all have one sign.
+    azp = torch.randint(-300, 300, (5, 1), dtype=torch.int32) if case == "azp per token" else None
+    a_scale, adjustment = a_scale[0] if case == "azp folded" else a_scale, sums * -77 if azp is None else sums
+    given = [
+        each if each is None else each.to(backend.device) for each in (a, b.T, a_scale, b_scale, adjustment, azp, bias)
+    ]
+    result = vllm.cutlass_scaled_mm_azp(*given[:4], torch.float16, *given[4:])
+    expected = (a.double() @ b.double().T - adjustment * (1 if azp is None else azp)) * a_scale * b_scale + bias
+    assert result.dtype == torch.float16
+    torch.testing.assert_close(result.cpu().double(), expected, rtol=2**-11, atol=1e-5)
+
+
+def test_scaled_int8_quant(backend):
+    x, fixed, azp = torch.randn(2, 3, 160).bfloat16(), torch.tensor([0.013]), torch.tensor([21], dtype=torch.int32)
+    on_device = [each.to(backend.device) for each in (x, fixed, azp)]
+
+    q, scale, none = vllm.scaled_int8_quant(on_device[0])
+    expected = simulate_quantize(x, torch.int8, "token")
+    assert_same_bits(q, expected[0])
+    assert_same_bits(scale, expected[1].view(6, 1))
+    assert none is None
+    assert_same_bits(vllm.scaled_int8_quant(*on_device[:2])[0], saturate(x.float() / fixed, torch.int8))
+    q, scale, zero_point = vllm.scaled_int8_quant(*on_device, symmetric=False)
+    assert_same_bits(q, saturate((x.float() / fixed).round() + azp, torch.int8))
+    assert scale is on_device[1]
+    assert zero_point is on_device[2]
+
+    q, scale, zero_point = vllm.scaled_int8_quant(on_device[0], symmetric=False)
+    lowest, highest = x.float().view(6, 160).aminmax(dim=1, keepdim=True)
+    assert_same_bits(scale, (highest - lowest) / 255)
+    assert_same_bits(zero_point, (-128 - lowest / scale.cpu()).round().int())
+    expected = (x.view(6, 160) / scale.cpu()).round() + zero_point.cpu()
+    assert_same_bits(q, saturate(expected, torch.int8).view(x.shape))
+
+
+def fp8_of(backend):
+    return FNUZ if backend.gpu and backend.gpu.target.name == "gfx942" else FP8
+
+
+@pytest.mark.needs("fp8")
+def test_scaled_fp8_quant_dynamic(backend):
+    x, dtype = torch.randn(5, 160) * torch.arange(1, 6)[:, None], fp8_of(backend)
+    given = x.to(backend.device)
+    output = torch.empty_like(given, dtype=dtype)
+    q, scale = vllm.scaled_fp8_quant(given, output=output)
+    assert q is output
+    for actual, expected in zip((q, scale), simulate_quantize(x, dtype, "tensor"), strict=True):
+        assert_same_bits(actual, expected)
+
+    limit = torch.tensor([7.0])
+    q, scale = vllm.scaled_fp8_quant(given, None, 17, limit.to(backend.device), use_per_token_if_dynamic=True)
+    assert (q.shape, scale.shape) == ((17, 160), (17, 1))
+    expected = x.abs().amax(1, keepdim=True).minimum(limit) / torch.finfo(dtype).max
+    torch.testing.assert_close(scale[:5].cpu(), expected, rtol=2**-23, atol=0)
+    assert_same_bits(q[:5], saturate(x / scale[:5].cpu(), dtype))
+
+
+@pytest.mark.needs("fp8")
+def test_scaled_fp8_quant_static(backend):
+    x = torch.randn(4, 256)
+    cases = [((), None, (1, 1)), ((4,), (1, -1), (4, 1)), ((256,), (-1, 1), (1, 256)), ((4, 2), None, (4, 2))]
+    for shape, group_shape, (rows, cols) in [*cases, ((2, 4), (2, 64), (2, 4))]:
+        scale = torch.rand(shape) / 100 + 0.002
+        q, _ = vllm.scaled_fp8_quant(x.to(backend.device), scale.to(backend.device), group_shape=group_shape)
+        spread = torch.kron(scale.view(rows, cols), torch.ones(4 // rows, 256 // cols))
+        assert_same_bits(q, saturate(x / spread, fp8_of(backend)))
+
+
+def test_aiter_gemms(backend, dtype):
+    dtype = dtype if dtype == torch.int8 else fp8_of(backend)
+    a, _, a_scale, b_scale = random_problem(5, 48, 160, dtype, backend.device)
+    padded, bias = random_operand((48, 192), dtype, backend.device), torch.randn(1, 48).to(backend.device)
+    b, rest = padded[:, :160].contiguous(), (a_scale, b_scale[:, None], bias)
+    assert_gemm(aiter.gemm_a8w8(a, b, *rest, splitK=2), a, b, *rest)
+    for weight in (b, padded):
+        result = aiter.gemm_a8w8_bpreshuffle(a, aiter.shuffle_weight(weight), *rest, torch.float16)
+        assert result.dtype == torch.float16
+        assert_gemm(result, a, b, *rest)
+
+
+@pytest.mark.needs("native")
+def test_they_trace_as_one_graph(backend, dtype):
+    dtype = dtype if dtype == torch.int8 else fp8_of(backend)
+    _, b, _, b_scale = random_problem(1, 48, 160, dtype, backend.device)
+    shuffled, x = aiter.shuffle_weight(b), torch.randn(5, 160).to(backend.device)
+
+    def run(x):
+        q, scale = (vllm.scaled_int8_quant if dtype == torch.int8 else vllm.scaled_fp8_quant)(x)[:2]
+        plain = vllm.cutlass_scaled_mm(q, b.T, scale, b_scale, torch.bfloat16)
+        return plain, aiter.gemm_a8w8_bpreshuffle(q, shuffled, scale, b_scale)
+
+    torch.compiler.reset()
+    for actual, expected in zip(torch.compile(run, fullgraph=True, backend="aot_eager")(x), run(x), strict=True):
+        assert_same_bits(actual, expected)
+
+
+A, B, ONE, X = (
+    random_operand((4, 64), torch.int8),
+    random_operand((32, 64), torch.int8),
+    torch.ones(1),
+    torch.ones(4, 8),
+)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: vllm.cutlass_scaled_mm(A, B, ONE, ONE, torch.half), r"b has shape \[32, 64\]; it must be \[K, N\]"),
+        (lambda: vllm.cutlass_scaled_mm(A, B.T, torch.ones(3), ONE, torch.half), r"scale_a has shape \[3\]"),
+        (lambda: vllm.cutlass_scaled_mm(A, B.T, ONE, ONE, torch.half, ONE), "bias has shape .* of size 32"),
+        (lambda: vllm.cutlass_scaled_mm_azp(A, B.T, ONE, ONE, torch.half, ONE.int()), "azp_adj has shape"),
+        (lambda: vllm.scaled_int8_quant(X, ONE, symmetric=False), "azp must be given"),
+        (lambda: vllm.scaled_fp8_quant(X[0]), r"input has shape \[8\]"),
+        (lambda: vllm.scaled_fp8_quant(X, torch.ones(4)), "unless group_shape is given"),
+        (lambda: vllm.scaled_fp8_quant(X, torch.ones(3, 1)), r"scale has shape \[3, 1\]"),
+        (lambda: vllm.scaled_fp8_quant(X, None, 9, output=X.to(FP8)), "with output it must be None"),
+        (lambda: aiter.gemm_a8w8(A, B.T, ONE, ONE), "WQ has shape .* as in XQ"),
+        (lambda: aiter.gemm_a8w8(A, aiter.shuffle_weight(B), ONE, ONE), "WQ was shuffled"),
+        (lambda: aiter.gemm_a8w8_bpreshuffle(A, aiter.shuffle_weight(B, (32, 16)), ONE, ONE), "WQ was shuffled"),
+        (lambda: aiter.gemm_a8w8_blockscale(A, B, ONE, ONE, isBpreshuffled=True), "isBpreshuffled is True"),
+    ],
+)
+def test_errors_use_the_callers_names(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
