@@ -64,7 +64,7 @@ class LayerCache:
         self.keys, self.values = (torch.randn(shape, dtype=torch.bfloat16, device=positions.device) for _ in range(2))
         self.positions = positions
 
-    def update(self, keys: Tensor, values: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         self.keys[:, :, self.positions] = keys
         self.values[:, :, self.positions] = values
         is_prefill = keys.shape[2] > 1

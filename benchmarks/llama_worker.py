@@ -84,7 +84,7 @@ def measure(job: Namespace, compiled: Callable[..., Tensor]) -> dict[str, Any]:
 
 
 def check_whole_model(job: Namespace) -> float:
-    """As a user would: the model's own forward, attention and StaticCache in one graph, under inductor's CUDA graphs."""
+    """The model's own forward, attention and StaticCache in one graph, under inductor's CUDA graphs."""
     model = build_model(job.size, FEW_LAYERS, FEW_WORDS, job.scheme, "sdpa", DEVICE)
     options = bimetal.compile_options() | {"triton.cudagraphs": ON_GPU}
     ids, results = torch.randint(FEW_WORDS, (1, 12), device=DEVICE), []

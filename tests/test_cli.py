@@ -127,13 +127,23 @@ def test_demo_offline_does_not_retry_and_uses_generated_data(no_gpu, capsys, mon
     assert waits == []
 
 
-def test_demo_records_a_models_own_activations_and_saves_them(no_gpu, capsys, monkeypatch):
+def test_demo_runs_a_model_and_saves_its_own_activations(no_gpu, capsys, monkeypatch):
     from transformers import BatchEncoding, LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 3}
     model, ids = LlamaForCausalLM(LlamaConfig(vocab_size=16, attention_bias=True, **sizes)), torch.arange(5)[None]
-    monkeypatch.setattr(demo_model, "load_model", lambda: (model, lambda *_, **__: BatchEncoding({"input_ids": ids})))
-    first = output(capsys, "demo --save-layers block.safetensors")
+
+    def tokenizer(*_, **__):
+        return BatchEncoding({"input_ids": ids})
+
+    tokenizer.decode = lambda new, **_: f"{len(new)} new"
+    model.generation_config.eos_token_id = None
+    monkeypatch.setattr(demo_model, "load_model", lambda: (model, tokenizer))
+    first = output(capsys, "demo --save-layers block.safetensors --new-tokens 3")
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in first.splitlines() if "| 3 new" in line]
+    assert [row[0] for row in rows] == ["bf16", "int8", "fp8", "fp8_block"]
+    expected = model(ids, labels=ids).loss.exp().item()
+    assert [float(row[3]) for row in rows] == pytest.approx([expected] * 4, rel=0.01)
     second = output(capsys, "demo --layers block.safetensors")
     assert "7 on its activations" in second
     assert len(demo_errors(first)) == 14
@@ -143,6 +153,12 @@ def test_demo_records_a_models_own_activations_and_saves_them(no_gpu, capsys, mo
     given = model.model.layers[1].input_layernorm(model(ids, output_hidden_states=True).hidden_states[1][0])
     assert torch.equal(layers["layers.1.self_attn.q_proj"].input, given.bfloat16())
     assert layers["layers.1.self_attn.q_proj"].bias.shape == (32,)
+
+
+def test_demo_checks_its_text_and_prompt_first(no_gpu, capsys):
+    Path("empty.txt").touch()
+    assert output(capsys, "demo --text empty.txt", 1).startswith("bimetal demo: --text is empty.txt")
+    assert output(capsys, "demo --prompt=", 1).startswith("bimetal demo: --prompt is ''")
 
 
 def test_demo_reads_any_checkpoint(no_gpu, capsys):

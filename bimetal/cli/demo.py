@@ -6,6 +6,7 @@ import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,8 +19,9 @@ from bimetal.bench.contest import LAUNCHES, ROUNDS
 from bimetal.bench.markdown import table
 from bimetal.bench.progress import progress, say
 from bimetal.bench.rig import Rig
+from bimetal.cli import demo_model
 from bimetal.cli.demo_layers import Layer, generated_layers, read_layers, write_layers
-from bimetal.cli.demo_model import MODEL, ModelUnavailable, model_layers
+from bimetal.cli.demo_text import PROMPT, read_text, show_model
 from bimetal.cli.options import positive
 from bimetal.tiles.config import Shape, Variant
 from bimetal.tiles.selection import select_tile
@@ -33,6 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layers", type=Path, metavar="FILE", help="take the layers from this safetensors file")
     add("--max-layers", type=positive, default=8, metavar="COUNT", help="how many of the file's (default: 8)")
     add("--save-layers", type=Path, metavar="FILE", help="write the layers and their activations, for --layers")
+    add("--text", type=Path, metavar="FILE", help="measure perplexity on this text (default: the Gettysburg Address)")
+    add("--prompt", default=PROMPT, help="the text that the model continues")
+    add("--new-tokens", type=positive, metavar="COUNT", help="how far (default: 32 on a GPU, 8 on the CPU)")
 
 
 @dataclass(frozen=True)
@@ -46,19 +51,19 @@ class Outcome:
     bf16_us: float
 
 
-def find_layers(arguments: argparse.Namespace) -> tuple[list[Layer], str]:
-    """Also says what they are."""
+def find_layers(arguments: argparse.Namespace) -> tuple[list[Layer], str, tuple[Any, Any] | None]:
+    """Also says what they are, and gives the model and tokenizer if they came from one."""
     if arguments.layers:
         layers = read_layers(arguments.layers, arguments.max_layers)
         real = sum(layer.has_real_input for layer in layers)
-        return (
-            layers,
-            f"{len(layers)} from {arguments.layers}: {real} on its activations, {len(layers) - real} on random",
-        )
+        origin = f"{len(layers)} from {arguments.layers}: {real} on its activations, {len(layers) - real} on random"
+        return layers, origin, None
     try:
-        return model_layers(), f"the middle block of {MODEL}, on its activations for a prompt"
-    except ModelUnavailable as reason:
-        return generated_layers(), f"generated data, because {reason}"
+        model, tokenizer = demo_model.load_model()
+    except demo_model.ModelUnavailable as reason:
+        return generated_layers(), f"generated data, because {reason}", None
+    layers = demo_model.record_layers(model, tokenizer(demo_model.PROMPT, return_tensors="pt").input_ids)
+    return layers, f"the middle block of {demo_model.MODEL}, on its activations for a prompt", (model, tokenizer)
 
 
 def _microseconds(call: Callable[[], Tensor], gpu: Gpu | None) -> float:
@@ -136,13 +141,18 @@ def show_layers(layers: list[Layer], device: torch.device) -> bool:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device = best_device()
+    if not arguments.prompt.strip():
+        raise ValueError(f"--prompt is {arguments.prompt!r}; it must have some text")
+    text, device = read_text(arguments.text), best_device()
     if gpu := find_gpu(device):
         say(f"backend: {gpu.target.vendor}, on {gpu.name} ({gpu.target.name})")
     else:
         say("backend: cpu, which has the kernels' numerics in plain torch, but not their tiles or speed")
-    layers, origin = find_layers(arguments)
+    layers, origin, loaded = find_layers(arguments)
     say(f"layers:  {origin}")
     if arguments.save_layers:
         write_layers(arguments.save_layers, layers)
-    return 0 if show_layers(layers, device) else 1
+    is_sound = show_layers(layers, device)
+    if loaded:
+        is_sound &= show_model(*loaded, device, text, arguments.prompt, arguments.new_tokens or (32 if gpu else 8))
+    return 0 if is_sound else 1

@@ -24,7 +24,7 @@ class ModelUnavailable(Exception):
 
 
 def load_model() -> tuple[Any, Any]:
-    """The model, in fp32 on the CPU, and its tokenizer."""
+    """The model, in bf16 on the CPU, and its tokenizer."""
     if not importlib.util.find_spec("transformers"):
         raise ModelUnavailable("transformers is not installed (pip install 'bimetal[models]')")
     try:
@@ -39,7 +39,7 @@ def load_model() -> tuple[Any, Any]:
 
         if not sys.stderr.isatty():
             logging.disable_progress_bar()
-        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, local_files_only=is_cached)
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16, local_files_only=is_cached)
         return model, AutoTokenizer.from_pretrained(MODEL, local_files_only=is_cached)
     except Exception as error:  # the hub's HTTP library, and so its errors, differ by version
         cause = " ".join(str(error).split())[:120]
@@ -64,8 +64,3 @@ def record_layers(model: Any, token_ids: Tensor) -> list[Layer]:
         for hook in hooks:
             hook.remove()
     return layers
-
-
-def model_layers() -> list[Layer]:
-    model, tokenizer = load_model()
-    return record_layers(model, tokenizer(PROMPT, return_tensors="pt").input_ids)

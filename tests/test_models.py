@@ -1,0 +1,53 @@
+"""SmolLM2 under each scheme, and the model that benchmarks/llama.py times."""
+
+import copy
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import bimetal
+from bimetal.cli.demo_model import load_model
+from bimetal.cli.demo_text import GETTYSBURG_ADDRESS, perplexity
+from tests.simulation import simulate_
+from tests.support import FP8
+
+SIMULATIONS = {
+    "int8": (torch.int8, "token", "token"),
+    "fp8": (FP8, "token", "token"),
+    "fp8_block": (FP8, "block", "group"),
+}
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    model, tokenizer = load_model()
+    return model, tokenizer(GETTYSBURG_ADDRESS, return_tensors="pt").input_ids
+
+
+@pytest.mark.parametrize("scheme", SIMULATIONS)
+@torch.no_grad()
+def test_perplexity_is_that_of_a_simulation(smollm, scheme):
+    model, ids = smollm
+    ours = perplexity(bimetal.quantize_(copy.deepcopy(model), scheme), ids)
+    simulated = float(simulate_(copy.deepcopy(model), *SIMULATIONS[scheme])(ids, labels=ids).loss.exp())
+    print(f"{scheme}: {ours:.3f}, simulated {simulated:.3f}")
+    assert ours == pytest.approx(simulated, rel=0.01)
+
+
+@torch.no_grad()
+def test_the_benchmarks_steps_give_the_models_own_logits():
+    parts = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "llama_model.py"))
+    own, timed = (
+        parts["build_model"]("tiny", 2, 64, "bf16", name, torch.device("cpu")) for name in ("sdpa", "grouped")
+    )
+    prefill, decode = parts["Steps"](timed, 3, 5, 16, 0), parts["Steps"](timed, 3, 1, 16, 5)
+    for source, cache in zip(prefill.caches, decode.caches, strict=True):
+        cache.keys, cache.values = source.keys, source.values
+    ids, logits = [prefill.ids], [prefill.step(parts["run_layer"])]
+    for _ in range(3):
+        ids.append(decode.ids.clone())
+        logits.append(decode.step(parts["run_layer"]))
+    expected = own(torch.cat(ids, 1)).logits[:, 4:].float()
+    assert (torch.stack(logits, 1) - expected).norm() < 0.02 * expected.norm()
