@@ -23,7 +23,7 @@ struct Accumulators {
 
   BIMETAL_INLINE void clear() {
 #pragma unroll
-    for (Sum& sum : sums) sum = 0;
+    for (int i = 0; i < kPatches * kValues; ++i) sums[i] = 0;  // a range-for of 128 moves the sums to the stack
   }
 
   // What promote() multiplies each sum of a patch by. Most are equal, and the compiler keeps one register for those.
