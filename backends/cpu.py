@@ -29,7 +29,7 @@ def _sums(a: Tensor, b: Tensor, b_scale: Tensor | None) -> Tensor:
         if b_scale is not None:
             scales = b_scale[:, first // GROUP : (first + step) // GROUP].double()
             rows *= scales.repeat_interleave(GROUP, 1)[:, : rows.shape[1]].repeat_interleave(GROUP, 2)[..., :k]
-        parts.append((a @ rows.mT).float())
+        parts.append((a @ rows.mT).float() + 0.0)  # a lone product may be -0, which a sum that starts at 0 is not
     return torch.cat(parts, -1)
 
 
