@@ -14,21 +14,27 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 def cache_folder() -> Path:
     if chosen := os.environ.get("BIMETAL_CACHE_DIR"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "bimetal"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "bimetal"
+    except RuntimeError:  # a container's user may have no home
+        return Path(tempfile.gettempdir()) / f"bimetal-{os.geteuid()}"
 
 
 def cache_key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
+def _check_private(path: Path, status: os.stat_result) -> None:
+    """Entries are run as they are, so nothing that someone else could have written is used."""
+    if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+        raise PermissionError(f"{path} belongs to, or can be written by, another user")
+
+
 def _entries() -> Path:
-    """Entries are run as they are, so a folder that someone else could write to is not used."""
     cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = cache_folder() / "v1"
     folder.mkdir(mode=0o700, exist_ok=True)
-    status = folder.stat()
-    if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
-        raise PermissionError(f"{folder} belongs to, or can be written by, another user")
+    _check_private(folder, folder.stat())
     return folder
 
 
@@ -38,7 +44,9 @@ def _checksum(key: str, image: bytes) -> bytes:
 
 def read(key: str) -> bytes | None:
     try:
-        entry = (_entries() / key).read_bytes()
+        with (path := _entries() / key).open("rb") as file:
+            _check_private(path, os.fstat(file.fileno()))  # the folder may have been swapped since its own check
+            entry = file.read()
     except OSError:
         return None
     image = entry[_CHECKSUM_BYTES:]
