@@ -12,6 +12,7 @@ import yaml
 _MAX_BYTES = 16 << 20
 _MAX_DEPTH = 32
 _MAX_NODES = 1_000_000  # with aliases expanded
+_NODE_CHARACTERS = 64  # longer text counts as several nodes
 _BaseLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -42,20 +43,36 @@ def read_yaml(path: Path, version: int) -> Section:
             data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise FileError(f"{path}: larger than {_MAX_BYTES >> 20} MiB")
-        document = _parse(_decode(data), path)
+        document = parse_yaml(_decode(data), str(path))
     except OSError as error:
         raise FileError(f"{path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        raise FileError(f"{path}:{error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}") from None
-    except FileError:
-        raise
-    except (yaml.YAMLError, ValueError) as error:
+    except UnicodeError as error:
         raise FileError(f"{path}: not yaml: {error}") from None
     if not isinstance(document, Section):
         raise FileError(f"{path}:1: expected a mapping that starts with 'version: {version}'")
     if (found := whole_number(document.get("version"))) != version or found is True:
         raise FileError(f"{document.place}: version is {found!r}; this release reads version {version}")
     return document
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """`origin` names the text in errors."""
+    try:
+        _check_size(text, origin)
+        return _construct(text, origin)
+    except yaml.MarkedYAMLError as error:
+        line = text.splitlines()[error.problem_mark.line :][:1] if error.problem_mark else []
+        hint = "; indent with spaces, not tabs" if line and re.match(r" *\t", line[0]) else ""
+        cause = ": ".join(filter(None, (error.context, error.problem)))
+        raise FileError(f"{_place(origin, error.problem_mark)}: {cause}{hint}") from None
+    except FileError:
+        raise
+    except Exception as error:  # a tag on the wrong kind of value, such as `!!bool 7`, can raise nearly anything
+        raise FileError(f"{origin}: not yaml: {error}") from None
+
+
+def _place(origin: str, mark: Any) -> str:
+    return f"{origin}:{mark.line + 1 if mark else 1}"
 
 
 def _decode(data: bytes) -> str:
@@ -69,7 +86,7 @@ def _decode(data: bytes) -> str:
     return text
 
 
-def _check_size(text: str, path: Path) -> None:
+def _check_size(text: str, origin: str) -> None:
     """Counts what the aliases would expand to, without expanding them."""
     total = 0
     open_nodes: list[tuple[str | None, int]] = []
@@ -81,12 +98,14 @@ def _check_size(text: str, path: Path) -> None:
         elif isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event.anchor, total))
             sizes[event.anchor] = _MAX_NODES  # an alias inside its own anchor has no end
-        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // _NODE_CHARACTERS
+        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent | yaml.ScalarEvent) else 1
         if total > _MAX_NODES or len(open_nodes) > _MAX_DEPTH:
-            raise FileError(f"{path}:{event.start_mark.line + 1}: too large or too deep, once aliases are expanded")
+            raise FileError(f"{_place(origin, event.start_mark)}: too large or too deep, once aliases are expanded")
 
 
-def _parse(text: str, path: Path) -> Any:
+def _construct(text: str, origin: str) -> Any:
     class Loader(_BaseLoader):  # type: ignore[misc]
         pass
 
@@ -95,16 +114,15 @@ def _parse(text: str, path: Path) -> Any:
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise FileError(f"{path}:{key.start_mark.line + 1}: the key {key.value!r} appears twice")
+                    raise FileError(f"{_place(origin, key.start_mark)}: the key {key.value!r} appears twice")
                 seen.add(key.value)
         section = Section(loader.construct_mapping(node, deep=True))
-        section.place = f"{path}:{node.start_mark.line + 1}"
+        section.place = _place(origin, node.start_mark)
         return section
 
     Loader.add_constructor("tag:yaml.org,2002:map", construct_section)
     # yaml 1.1 would read 0128 as text and 064 as octal; whole_number() reads both as people mean them.
     Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: whole_number(node.value.replace("_", "")))
-    _check_size(text, path)
     return yaml.load(text, Loader)
 
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
-import yaml
 
 from bimetal.backends.targets import Target
-from bimetal.backends.yaml_files import check_keys, whole_number
+from bimetal.backends.yaml_files import FileError, check_keys, parse_yaml, whole_number
 
 LOOPS = ("wgmma", "mma")
 MODES = ("int8", "fp8", "fp8_fast", "fp8_block")
@@ -96,9 +95,9 @@ class TileConfig:
         if isinstance(config, TileConfig):
             return config
         try:
-            fields = yaml.safe_load(config) if isinstance(config, str) else config
-        except yaml.YAMLError:
-            fields = None
+            fields = parse_yaml(config, "the tile's yaml") if isinstance(config, str) else config
+        except FileError as error:
+            raise ValueError(str(error)) from None  # so that a file that quotes this text adds its own place
         if not isinstance(fields, Mapping):
             raise ValueError(f"a tile config is a TileConfig, a mapping of its fields or yaml of one, not {config!r}")
         known = dataclasses.fields(cls)

@@ -97,6 +97,8 @@ def read_table(path: Path) -> Table:
     with document.blamed():
         check_keys(document, ("version", "arch", "rates", "candidates", "rows"), ("arch",))
         architectures = tuple(map(_architecture, _as_list(document["arch"])))
+        if not architectures:
+            raise ValueError("arch is []; it must name an architecture")
         rates = Rates.parse(document["rates"]) if "rates" in document else None
     candidates = []
     for section in sections(document, "candidates"):
@@ -122,7 +124,8 @@ def _overlay_paths() -> list[Path]:
         path = Path(entry).expanduser()
         if not path.exists():
             raise FileError(f"BIMETAL_CONFIGS names {path}, which does not exist")
-        paths += sorted([*path.glob("*.yaml"), *path.glob("*.yml")]) if path.is_dir() else [path]
+        # Editors and macOS leave hidden files, with the same suffix, beside the real ones.
+        paths += sorted([*path.glob("[!.]*.yaml"), *path.glob("[!.]*.yml")]) if path.is_dir() else [path]
     return paths
 
 
