@@ -44,7 +44,7 @@ class NvidiaGpu(Gpu):
         properties = torch.cuda.get_device_properties(device)
         target = dataclasses.replace(
             find_target(f"sm_{properties.major}{properties.minor}"),
-            shared_bytes=properties.shared_memory_per_block_optin,
+            shared_bytes=properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
             processors=properties.multi_processor_count,
         )
         super().__init__(device, properties.name, target)

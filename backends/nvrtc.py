@@ -38,13 +38,16 @@ class Nvrtc:
         return self.compile_with_log(source, headers, target, options)[0]
 
     def compile_with_log(
-        self, source: str, headers: Mapping[str, str], target: Target, options: Sequence[str]
+        self, source: str, headers: Mapping[str, str], target: Target, options: Sequence[str], *, ptx: bool = False
     ) -> tuple[bytes, str]:
-        """Gives a cubin, or for a GPU newer than this NVRTC, PTX for the driver to finish."""
+        """Gives a cubin, or for a GPU newer than this NVRTC, PTX for the driver to finish.
+
+        With `ptx`, it gives the PTX that the cubin was assembled from.
+        """
         capability = int(target.name.removeprefix("sm_").removesuffix("a"))
         known = self._call("nvrtcGetSupportedArchs")
         if capability in known:
-            architecture, kind = target.name, "CUBIN"
+            architecture, kind = target.name, "PTX" if ptx else "CUBIN"
         else:
             architecture, kind = f"compute_{max(older for older in known if older < capability)}", "PTX"
         # Without --device-as-default-execution-space, NVRTC takes a generic lambda for host code.
