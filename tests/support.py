@@ -1,8 +1,13 @@
 """Random operands, poisoned outputs, and an oracle that shares no code with the package."""
 
+import contextlib
+import dataclasses
 import math
+from unittest import mock
 
 import torch
+
+from bimetal import reload_configs
 
 FP8, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 POISON = 0xA5
@@ -154,3 +159,20 @@ def assert_gemm(
         f"{len(wrong)} of {actual.numel()} are off, from {wrong[0].tolist()} to {wrong[-1].tolist()}"
     )
     return None
+
+
+def shuffled(b, rows):
+    """`b` in shuffle_weight's layout (rows, 16)."""
+    n, k = b.shape
+    return b.reshape(n // rows, rows, k // 16, 16).transpose(1, 2).reshape(n, k)
+
+
+@contextlib.contextmanager
+def with_processors(gpu, count):
+    """Plans as if the GPU had this many. With few, even a small problem gives a persistent block several tiles."""
+    with mock.patch.object(gpu, "target", dataclasses.replace(gpu.target, processors=count)):
+        reload_configs()
+        try:
+            yield
+        finally:
+            reload_configs()

@@ -1,0 +1,130 @@
+"""Launches each family of kernels on tiny shapes, for compute-sanitizer: `make sanitize`.
+
+Tensors are made on the CPU and copied, so they have no slack and almost every kernel that runs is ours.
+"""
+
+import argparse
+import dataclasses
+
+import torch
+
+import bimetal
+from bimetal.backends.kernels import load_kernel
+from bimetal.backends.selector import require_gpu
+from bimetal.cli.check_cases import Inputs, all_cases
+from bimetal.cli.parallel import compile_each
+from bimetal.ops.catalog import all_kernels, gemm_builds
+from bimetal.ops.gemm_plan import run_gemm
+from bimetal.ops.gemm_problem import Operands, Options
+from tests.support import (
+    FP8,
+    assert_gemm,
+    assert_same_bits,
+    random_block_problem,
+    random_problem,
+    shuffled,
+    with_processors,
+)
+from tests.test_quantize import GRANULARITIES, activations, expected
+
+
+def features(build):
+    """The ways in which its code differs from other builds', other than by a size."""
+    tile, variant = build.tile, build.variant
+    summation = variant.summation_on(build.target)
+    found = {summation, str(variant.dtype)} | ({"shuffled"} if variant.shuffle_rows else set())
+    if build.is_wgmma:
+        structure = {
+            "split-K cluster": build.max_split_k > 1,
+            "multicast along m": tile.cluster_m > 1,
+            "multicast along n": tile.cluster_n > 1,
+            "teams": tile.teams > 1,
+            "TMA store": tile.store_buffers > 0,
+            "direct store": tile.store_buffers == 0,
+            "short tile": tile.m < 64,
+            "several store buffers": tile.store_buffers > 1,
+            "two partial sets": build.partial_sets > 1,
+            "zero points under multicast": summation == "zero_point" and tile.multicast > 1,
+            "shuffled under multicast": variant.shuffle_rows and tile.cluster_m > 1,
+            "block scales under multicast": summation == "block" and tile.multicast > 1,
+            "block scales in a split": summation == "block" and build.max_split_k > 1,
+        }
+        found |= {name for name, holds in structure.items() if holds}
+    return {f"{tile.loop} {name}" for name in found}
+
+
+def covering_builds(target):
+    """For each feature, the smallest listed build that has it, unless one already chosen does."""
+    builds = sorted(gemm_builds(target), key=lambda build: build.tile.m * build.tile.n)
+    having = {name: [build for build in builds if name in features(build)] for b in builds for name in features(b)}
+    chosen = []
+    for name in sorted(having, key=lambda name: (len(having[name]), name)):
+        if not any(name in features(build) for build in chosen):
+            chosen.append(having[name][0])
+    return chosen
+
+
+def launch_gemm(build, device):
+    """Whole with the usual epilogue, then split with the general one. On two processors, a block gets several tiles."""
+    tile, variant = build.tile, build.variant
+    whole = (tile.m + 5, 2 * tile.n + 32, (tile.stages // 2 + 1) * tile.k + 32), 1, torch.bfloat16
+    split = (5, 32, 2 * tile.k + 32), min(3, build.max_split_k), torch.int8
+    for (m, n, k), split_k, out_dtype in (whole, split):
+        has_blocks, is_fast = variant.summation == "block", variant.mode == "fp8_fast"
+        n += -n % (variant.shuffle_rows or 1)
+        a, b, *scales = (random_block_problem if has_blocks else random_problem)(m, n, k, variant.dtype)
+        bias = torch.randn(n)
+        zero_point = torch.randint(-128, 128, (m,)).int() if variant.summation == "zero_point" else None
+        tensors = a, shuffled(b, variant.shuffle_rows) if variant.shuffle_rows else b, *scales, bias, zero_point
+        operands = Operands(*(None if tensor is None else tensor.to(device) for tensor in tensors), None, None, 1, 0)
+        config = dataclasses.replace(tile, split_k=split_k)
+        result = run_gemm(operands, Options(out_dtype, None, is_fast, config, variant.shuffle_rows)).cpu()
+        assert_gemm(result, a, b, *scales, bias, a_zero_point=zero_point, blocks=has_blocks, fast_accum=is_fast)
+
+
+def launch_quantizers(device):
+    """Wide and narrow accesses, and rows that are too long to hold in registers."""
+    for shape, kind in (((130, 136), torch.bfloat16), ((3, 133), torch.float32), ((2, 20008), torch.bfloat16)):
+        x = activations(*shape, kind=kind)
+        for granularity, dtype in zip(GRANULARITIES, (torch.int8, torch.int8, FP8, FP8), strict=True):
+            q, scale = expected(x, dtype, granularity)
+            assert_same_bits(bimetal.quantize(x.to(device), dtype, granularity)[0], q)
+        assert_same_bits(bimetal.quantize(x.to(device), dtype, granularity, scale.to(device))[0], q)
+        q, scale, zero_point = (result.cpu() for result in bimetal.quantize_asymmetric(x.to(device)))
+        assert (((q - zero_point) * scale - x.float()).abs() <= 0.51 * scale).all()
+
+
+def launch_all(gpu, loop=None):
+    """Yields the name of each family before launching it, so that a report follows the name."""
+    torch.manual_seed(0)
+    with with_processors(gpu, 2):
+        for build in covering_builds(gpu.target):
+            if loop in (None, build.tile.loop):
+                yield f"{build.tile}: {', '.join(sorted(features(build)))}"
+                launch_gemm(build, gpu.device)
+    yield "quantizers"
+    launch_quantizers(gpu.device)
+    for case in all_cases(gpu.target):
+        if case.group == "attention helpers":
+            yield case.name
+            case.run(Inputs(gpu.device))
+    gpu.synchronize()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compile-only", action="store_true", help="fill the kernel cache, outside the sanitizer")
+    parser.add_argument("--loop", choices=["wgmma", "mma"], help="leave out the other loop's GEMMs")
+    arguments, gpu = parser.parse_args(), require_gpu()
+    if arguments.compile_only:
+        kernels = [build.kernel for build in covering_builds(gpu.target)] + all_kernels(gpu.target, modes=())
+        compile_each(lambda kernel: load_kernel(kernel, gpu), kernels, None)
+        return
+    torch.set_num_threads(1)
+    for name in launch_all(gpu, arguments.loop):
+        print(name, flush=True)
+    print("Every family ran")
+
+
+if __name__ == "__main__":
+    main()
