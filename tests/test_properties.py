@@ -20,7 +20,7 @@ from tests.random_gemm import FLOATS, Placed, RandomGemm
 from tests.support import FP8, assert_gemm, assert_same_bits, random_problem, with_processors
 from tests.test_quantize import GRANULARITIES, activations, expected
 
-MOST_SEEDS = 112
+MOST_SEEDS = 140  # about one for each build on Hopper
 
 
 def pytest_generate_tests(metafunc):

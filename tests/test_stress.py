@@ -21,7 +21,8 @@ from bimetal.tiles.selection import candidate_builds, default_loop
 from tests.support import assert_gemm, random_problem
 
 THREADS, ROUNDS, CALLS_PER_SHAPE = 8, 4, 5
-WEIGHTS = [(32, 2048), (72, 256), (136, 1040), (256, 128), (40, 4096), (200, 528)]  # the long ones split K
+# The long ones split K, and the wide ones reach the large tiles.
+WEIGHTS = [(32, 2048), (72, 256), (136, 1040), (1024, 128), (40, 4096), (200, 528), (4104, 64)]
 
 
 class Memory(NamedTuple):
