@@ -15,38 +15,6 @@ using namespace bimetal;
 
 static_assert(sizeof(Pipeline::Shared) <= BIMETAL_SHARED_BYTES, "the host reserves too little shared memory");
 
-// The general epilogue is a loop, so that its many options are compiled once. The others are straight code.
-template <Epilogue kEpilogue, class Owns>
-BIMETAL_INLINE void finish_patches(const GemmArgs& args, const Work& work, const TileCoefficients& coefficients,
-                                   Accumulators<Layout>& accumulators, Pipeline& pipeline, Owns owns) {
-  if (kEpilogue == Epilogue::kGeneral) accumulators.convert_to_float();
-#pragma unroll(kEpilogue == Epilogue::kGeneral ? 1 : Layout::kPatches)
-  for (int index = 0; index < Layout::kPatches; ++index) {
-    const Point corner = Layout::corner(accumulators.warp, index);
-    if (corner.row >= work.size.row || corner.col >= work.size.col || !owns(corner)) continue;
-    Patch<Layout, kEpilogue> patch(args, work, coefficients, corner);
-    if constexpr (kEpilogue == Epilogue::kGeneral) {
-      accumulators.read_converted(index, patch);
-    } else {
-      accumulators.read(index, patch);
-    }
-    patch.finish();
-    pipeline.store(work, patch);
-  }
-}
-
-template <class... Arguments>
-BIMETAL_INLINE void finish_tile(const GemmArgs& args, Arguments&... rest) {
-  const Epilogue epilogue = simplest_epilogue(args);
-  if constexpr (Pipeline::kStraightPlain) {
-    if (epilogue == Epilogue::kPlain) return finish_patches<Epilogue::kPlain>(args, rest...);
-  }
-  if constexpr (Pipeline::kStraightActivated) {
-    if (epilogue == Epilogue::kActivated) return finish_patches<Epilogue::kActivated>(args, rest...);
-  }
-  finish_patches<Epilogue::kGeneral>(args, rest...);
-}
-
 extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(Pipeline::kThreads, BIMETAL_BLOCKS_PER_SM)
     gemm(const BIMETAL_GRID_CONSTANT GemmArgs args) {
   extern __shared__ __attribute__((aligned(1024))) u8 shared_memory[];
@@ -60,7 +28,16 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(Pipeline::kThreads, BIMETAL_BLO
     SplitK<Layout, Pipeline::Exchange> slices(pipeline.exchange(work), work, args.split_k.value, accumulators.warp);
     if (is_split && !slices.combine(accumulators)) return;
 
-    const auto owns = [&](Point corner) { return !is_split || slices.owns(corner); };
-    finish_tile(args, work, coefficients, accumulators, pipeline, owns);
+    if (kHasEveryOption) accumulators.convert_to_float();
+    constexpr int kUnrolled = kHasEveryOption ? 1 : Layout::kPatches;
+#pragma unroll kUnrolled
+    for (int index = 0; index < Layout::kPatches; ++index) {
+      const Point corner = Layout::corner(accumulators.warp, index);
+      if (corner.row >= work.size.row || corner.col >= work.size.col || (is_split && !slices.owns(corner))) continue;
+      Patch<Layout> patch(args, work, coefficients, corner);
+      kHasEveryOption ? accumulators.read_converted(index, patch) : accumulators.read(index, patch);
+      patch.finish();
+      pipeline.store(work, patch);
+    }
   });
 }

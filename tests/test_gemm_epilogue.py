@@ -22,6 +22,22 @@ def test_the_whole_epilogue(backend, dtype, activation):
             assert_gemm(out.check(), *problem, previous=previous, **options)
 
 
+@pytest.mark.parametrize("activation", ["relu", "gelu", "silu"])
+def test_a_bias_and_an_activation(backend, dtype, activation):
+    problem = (*random_problem(40, 136, 256, dtype, backend.device), torch.randn(136, device=backend.device))
+    for out_dtype in (torch.bfloat16, torch.float16):
+        out = Guarded((40, 136), out_dtype, backend.device)
+        bimetal.gemm(*problem, out=out.tensor, activation=activation)
+        assert_gemm(out.check(), *problem, activation=activation)
+
+
+def test_calls_that_differ_only_in_alpha_or_beta(backend):
+    problem = random_problem(40, 136, 256, torch.int8, backend.device)
+    previous = torch.randn(40, 136, device=backend.device).bfloat16()
+    for options in ({}, {"alpha": 2.0}, {"beta": 2.0}, {"alpha": 1.0, "beta": 0.0}):
+        assert_gemm(bimetal.gemm(*problem, out=previous.clone(), **options), *problem, previous=previous, **options)
+
+
 @pytest.mark.parametrize("activation", ["gelu", "silu"])
 def test_activations_over_their_whole_range(backend, activation):
     bias = torch.cat([torch.linspace(-12, 12, 130), torch.tensor([-1e30, -200, -90, 90, 200, 1e30])])

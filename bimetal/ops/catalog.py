@@ -1,6 +1,8 @@
 """Every kernel that the ops may launch on a target."""
 
 from collections.abc import Collection
+from dataclasses import replace
+from typing import get_args
 
 import torch
 
@@ -10,7 +12,7 @@ from bimetal.ops.attention_launch import attention_kernels
 from bimetal.ops.checks import FLOAT_TYPES
 from bimetal.ops.quantize_launch import WIDTHS, quantize_kernel
 from bimetal.ops.shuffle import LAYOUTS
-from bimetal.tiles.build import Build
+from bimetal.tiles.build import Build, Epilogue
 from bimetal.tiles.config import MODES, Variant
 from bimetal.tiles.selection import listed_builds
 
@@ -31,5 +33,6 @@ def gemm_builds(target: Target, modes: Collection[str] = MODES) -> list[Build]:
 def all_kernels(target: Target, modes: Collection[str] = MODES) -> list[Kernel]:
     """`modes` limits the GEMMs only."""
     quantizers = [quantize_kernel(dtype, width) for dtype in FLOAT_TYPES for width in WIDTHS]
-    gemms = [build.kernel for build in gemm_builds(target, modes)]
+    builds = gemm_builds(target, modes)
+    gemms = [replace(build, epilogue=epilogue).kernel for build in builds for epilogue in get_args(Epilogue)]
     return list(dict.fromkeys([*gemms, *quantizers, *attention_kernels()]))

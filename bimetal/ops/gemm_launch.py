@@ -1,5 +1,6 @@
 """A gemm problem on a GPU: its kernel and packed arguments, ready for each call's pointers."""
 
+import dataclasses
 import threading
 from typing import TYPE_CHECKING, cast
 
@@ -12,6 +13,7 @@ from bimetal.backends.kernels import load_kernel
 from bimetal.ops.gemm_problem import COEFFICIENTS, Operands, Problem
 from bimetal.ops.gemm_tensor_maps import TensorMaps, describe_matrices
 from bimetal.ops.plans import BoundedCache
+from bimetal.tiles.build import Epilogue
 from bimetal.tiles.cost import ceil_div, count_tiles
 from bimetal.tiles.selection import MAX_WORKSPACE_BYTES, select_tile
 
@@ -37,11 +39,22 @@ def _counters_for(gpu: Gpu, stream: int, tiles: int) -> Tensor:
     return counters
 
 
+def _simplest_epilogue(problem: Problem, operands: Operands, out_is_aligned: bool) -> Epilogue:
+    has_extras = operands.alpha != 1 or operands.beta != 0 or operands.out_scale is not None
+    if has_extras or problem.out_dtype.itemsize != 2 or not out_is_aligned:
+        return "general"
+    return "activated" if problem.activation else "plain"
+
+
 class GemmLaunch:
     def __init__(self, problem: Problem, gpu: Gpu, operands: Operands, strides: dict[str, Strides]) -> None:
         """`strides` has an entry for each of `problem.sizes`. The rows of `a` and `b` must be aligned to 16 bytes."""
-        self.choice = select_tile(problem.shape, problem.variant, gpu.target, problem.config)
-        build, shape = self.choice.build, problem.shape
+        shape = problem.shape
+        out_bytes = [stride * problem.out_dtype.itemsize for stride in (*strides["out"][:2], shape.n)]
+        out_address = 0 if operands.out is None else operands.out.data_ptr()
+        out_is_aligned = all(offset % 16 == 0 for offset in (*out_bytes, out_address))
+        build = select_tile(shape, problem.variant, gpu.target, problem.config).build
+        build = dataclasses.replace(build, epilogue=_simplest_epilogue(problem, operands, out_is_aligned))
         tile = build.tile
         self._gpu, self._lock = gpu, threading.Lock()
         self._new_out = gpu.allocator(problem.out_shape, problem.out_dtype)
@@ -68,9 +81,7 @@ class GemmLaunch:
         args.activation = enum_value("Activation", problem.activation or "none")
         args.out_dtype = dtype_code(problem.out_dtype)
         args.has_bias, args.has_out_scale = operands.bias is not None, operands.out_scale is not None
-        out_bytes = [stride * problem.out_dtype.itemsize for stride in (*strides["out"][:2], shape.n)]
-        out_address = 0 if operands.out is None else operands.out.data_ptr()
-        args.out_is_aligned = all(offset % 16 == 0 for offset in (*out_bytes, out_address))
+        args.out_is_aligned = out_is_aligned
 
         self._tensors: list[tuple[int, KernelArgs]] = []
         self._numbers: list[tuple[int, KernelArgs]] = []

@@ -29,9 +29,9 @@ def run_gemm(operands: Operands, options: Options) -> Tensor:
             None if bias is None else signature(bias),
             None if zero_point is None else signature(zero_point),
             None if out_scale is None else signature(out_scale),
-            beta == 0 if out is None else (signature(out), out.data_ptr() & 15),
-            type(alpha),
-            type(beta),
+            None if out is None else (signature(out), out.data_ptr() & 15),
+            alpha == 1 or type(alpha),
+            beta == 0 or type(beta),
             options,
         )
         plan: Plan | None = plans.get(key)

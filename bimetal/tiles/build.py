@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from bimetal.backends.kernel_args import dtype_name, enumerator
 from bimetal.backends.kernels import Kernel
@@ -12,6 +13,7 @@ from bimetal.tiles.config import TileConfig, Variant
 
 GROUP = 128
 _LARGEST_CLUSTER = 8
+Epilogue = Literal["plain", "activated", "general"]  # see hip/gemm/config.h
 _SPARE_REGISTERS = 72  # what a thread needs besides its sums, at the epilogue's peak
 
 
@@ -20,59 +22,60 @@ class Build:
     tile: TileConfig
     variant: Variant
     target: Target
+    epilogue: Epilogue = "plain"
 
-    @property
+    @cached_property
     def is_wgmma(self) -> bool:
         return self.tile.loop == "wgmma"
 
-    @property
+    @cached_property
     def promotes(self) -> bool:
         return self.variant.summation_on(self.target) in ("promoted", "block")
 
-    @property
+    @cached_property
     def warp_n(self) -> int:
         return self.tile.n // self.tile.warps_n
 
-    @property
+    @cached_property
     def computed_m(self) -> int:
         return max(self.tile.m, 16 * self.tile.warps_m)
 
-    @property
+    @cached_property
     def consumer_warps(self) -> int:
         return self.tile.warps_m * self.tile.warps_n * self.tile.teams
 
-    @property
+    @cached_property
     def threads(self) -> int:
         return (self.consumer_warps + (4 if self.is_wgmma else 0)) * self.target.warp_size
 
-    @property
+    @cached_property
     def patch_cols(self) -> int:
         """The width of the piece that a warp finishes at once. The copy engine's swizzles need a power of two."""
         if not self.is_wgmma:
             return self.warp_n
         return math.gcd(self.warp_n, 64 if self.tile.store_buffers else 32)
 
-    @property
+    @cached_property
     def sum_registers(self) -> int:
         return self.computed_m // self.tile.warps_m * self.warp_n // self.target.warp_size
 
-    @property
+    @cached_property
     def partial_registers(self) -> int:
         return 16 * self.warp_n // self.target.warp_size
 
-    @property
+    @cached_property
     def partial_sets(self) -> int:
         if not self.promotes:
             return 0
         batches = self.tile.k // GROUP * self.computed_m // (16 * self.tile.warps_m)
         return 2 if self.is_wgmma and batches > 1 and self.sum_registers + 2 * self.partial_registers <= 192 else 1
 
-    @property
+    @cached_property
     def window_groups(self) -> int:
         """How many groups' block scales are loaded at once. A short tile uses them up sooner."""
         return 8 if not self.is_wgmma or self.tile.m > 128 else 16 if self.tile.m > 32 else 32
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
         return (self.tile.m + self.tile.n) * self.tile.k
 
@@ -83,9 +86,9 @@ class Build:
         coefficients = 4 * (self.computed_m + 2 * tile.n) + 32
         if summation == "zero_point":
             coefficients += 4 * (self.computed_m + tile.n)
-        spans = tile.n // math.gcd(self.warp_n, GROUP)
-        window = 4 * self.window_groups * (tile.m + spans) + 128 if summation == "block" else 8
-        size = tile.stages * self.stage_bytes + tile.teams * coefficients + window + 4
+        spans = -(-tile.n // math.gcd(self.warp_n, GROUP) // 4) * 4
+        window = 4 * self.window_groups * (tile.m + spans) + 128 if summation == "block" else 16
+        size = tile.stages * self.stage_bytes + tile.teams * coefficients + window + 16
         if self.is_wgmma:
             size += window + self.consumer_warps * tile.store_buffers * 32 * self.patch_cols + 16 * tile.stages + 176
         return -(-size // 128) * 128
@@ -98,7 +101,7 @@ class Build:
         registers = self.sum_registers + self.partial_sets * self.partial_registers + _SPARE_REGISTERS
         return 2 if fits_memory and 2 * self.threads * (registers if self.is_wgmma else 2 * registers) <= 65536 else 1
 
-    @property
+    @cached_property
     def max_split_k(self) -> int:
         tile = self.tile
         if not self.is_wgmma:
@@ -148,6 +151,8 @@ class Build:
         macros: dict[str, int | str] = {
             "OPERAND_TYPE": enumerator(dtype_name(self.variant.dtype)),
             "SUMMATION": enumerator(self.variant.summation_on(self.target)),
+            # The mma loop needs no straight epilogues, since other blocks on the processor hide its own.
+            "EPILOGUE": enumerator(self.epilogue if self.is_wgmma else "general"),
             "SHUFFLE_ROWS": self.variant.shuffle_rows,
             "WGMMA": int(self.is_wgmma),
             "TILE_M": tile.m,

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import operator
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,9 +17,10 @@ from bimetal.tiles.tables import Candidate, tables_for
 
 MAX_WORKSPACE_BYTES = 32 << 20
 
-# A weight's kernels are the winners at these token counts, and every other count picks among them. That bounds how
-# many kernels serving one weight compiles.
-_ANCHOR_TOKENS = (16, 32, 64, 128, 192, 256, 512, 768, 1024, 2048, 8192)
+# Each weight gets a shortlist of kernels, those that best cover these token counts, and every count picks among them.
+# That bounds what serving one weight compiles, with room for a quantizer, at 12 kernels.
+_SHORTLIST_LENGTH = 11
+_SAMPLE_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 896, 1024, 1536, 2048, 3072, 4096, 8192)
 
 _Entry = TypeVar("_Entry", bound=Candidate)
 
@@ -90,7 +93,18 @@ def _rates(target: Target, loop: str) -> Rates:
 @functools.lru_cache(maxsize=1024)
 def _shortlist(n: int, k: int, batch: int, variant: Variant, target: Target, loop: str) -> tuple[Build, ...]:
     builds, rates = list(candidate_builds(variant, target, loop)), _rates(target, loop)
-    return tuple(dict.fromkeys(_fastest(builds, Shape(m, n, k, batch), rates)[1] for m in _ANCHOR_TOKENS))
+    shapes = [Shape(m, n, k, batch) for m in _SAMPLE_TOKENS]
+    costs = {build: [math.log(_fastest([build], shape, rates)[0]) for shape in shapes] for build in builds}
+    # Drop what would be missed least: first those that never win, and then, among those, the furthest from winning.
+    best = list(map(min, zip(*costs.values(), strict=True)))
+    ranked = sorted(builds, key=lambda build: min(map(operator.sub, costs[build], best)), reverse=True)
+    while len(ranked) > _SHORTLIST_LENGTH:
+        losses = dict.fromkeys(ranked, 0.0)
+        for index in range(len(shapes)):
+            winner, runner_up, *_ = sorted(ranked, key=lambda build: costs[build][index])
+            losses[winner] += costs[runner_up][index] - costs[winner][index]
+        ranked.remove(min(losses, key=losses.__getitem__))
+    return tuple(ranked)
 
 
 def select_tile(shape: Shape, variant: Variant, target: Target, config: TileConfig | None = None) -> Choice:

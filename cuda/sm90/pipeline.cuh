@@ -19,8 +19,6 @@ class Pipeline {
  public:
   static constexpr int kThreads = (kConsumerWarps + 1 + kScaleWarps) * kWarpSize;
   static constexpr bool kCanSplitK = BIMETAL_CAN_SPLIT_K;
-  // Tiles without store buffers are small, and a straight activation would cost them more compile time than it saves.
-  static constexpr bool kStraightPlain = true, kStraightActivated = kStoreBuffers > 0;
   using Exchange = ClusterExchange;
   using Shared = BlockMemory;
   static_assert(!kCanSplitK || sizeof(Shared::tokens) + sizeof(Shared::weights) >= Exchange::kInboxBytes);
@@ -77,16 +75,15 @@ class Pipeline {
     return {shared_.tokens, shared_.slices_arrived[warp_ % kTileWarps], u32(work.slice), args_.split_k};
   }
 
-  template <class Patch>
-  BIMETAL_INLINE void store(const Work& work, const Patch& patch) {
+  BIMETAL_INLINE void store(const Work& work, const Patch<Layout>& patch) {
     tile_store_.store(args_, shared_.store_buffers + warp_ * kStoreBuffers * kStoreBufferBytes, work, patch);
   }
 
  private:
   static constexpr int kSlabValues = kWarpN / 2;
   // A second set of partial sums, where registers allow, keeps the matrix units busy during promotion.
-  static constexpr int kPartials = BIMETAL_PARTIAL_SETS;
-  static constexpr int kSumRegisters = (kSlabs + kPartials) * kSlabValues;
+  static constexpr int kSets = greater(BIMETAL_PARTIAL_SETS, 1);
+  static constexpr int kSumRegisters = (kSlabs + (kPromotes ? kSets : 0)) * kSlabValues;
 
   BIMETAL_INLINE int team() const { return kTeams > 1 ? warp_ / kTileWarps : 0; }
 
@@ -165,34 +162,46 @@ class Pipeline {
     for (int slab = 0; slab < kSlabs; ++slab) pin_sums(sums(slab));
   }
 
-  struct StepFactors {
-    Accumulators<Layout>::Factors at[kGroupsPerStep][Layout::kPatches];
+  struct StepScales {
+    Accumulators<Layout>::Scales of_group[kGroupsPerStep];
   };
 
-  BIMETAL_INLINE StepFactors read_factors(const Accumulators<Layout>& accumulators, u32 step, u32 steps) {
-    StepFactors factors{};
-    if constexpr (kHasBlockScales) {
-      const int first_group = step % Window::kSteps * kGroupsPerStep;
-      if (first_group == 0) shared_.window_ring.await_filled(window_);
+  BIMETAL_INLINE StepScales step_scales(const Accumulators<Layout>& accumulators, int first_group) const {
+    StepScales scales;
 #pragma unroll
-      for (int i = 0; i < kGroupsPerStep * Layout::kPatches; ++i) {
-        const int group = i / Layout::kPatches, patch = i % Layout::kPatches;
-        factors.at[group][patch] = accumulators.factors(patch, shared_.windows[window_.slot], first_group + group);
-      }
-      if (first_group + kGroupsPerStep == Window::kGroups || step + 1 == steps) {
+    for (int i = 0; i < kGroupsPerStep; ++i)
+      scales.of_group[i] = accumulators.scales(shared_.windows[window_.slot], first_group + i);
+    return scales;
+  }
+
+  // While one warpgroup promotes, only the other's batch keeps the matrix units busy. So the next step's stage and
+  // scales are fetched while this warpgroup's own batch runs, and nothing but the promotion lies between its batches.
+  BIMETAL_INLINE void multiply_and_promote(const Work& work, Accumulators<Layout>& accumulators) {
+    Sum partials[kSets][kSlabValues];
+    Operands operands = current_operands();
+    accumulators.clear();
+    shared_.stage_ring.await_filled(stage_);
+    int steps_left = work.steps;
+#pragma unroll 1
+    do {
+      if (kHasBlockScales) shared_.window_ring.await_filled(window_);
+      const int groups = (kHasBlockScales ? lesser(steps_left, Window::kSteps) : steps_left) * kGroupsPerStep;
+      StepScales scales = step_scales(accumulators, 0);
+      int group = 0;
+#pragma unroll 1
+      do {
+        promote_step(accumulators, partials, operands, scales, group += kGroupsPerStep, --steps_left > 0);
+      } while (group < groups);
+      if (kHasBlockScales) {
         shared_.window_ring.emptied[window_.slot].arrive_as_warp();
         window_.advance();
       }
-    }
-    return factors;
+    } while (kHasBlockScales && steps_left > 0);
   }
 
-  // While one warpgroup promotes, only the other's batch keeps the matrix units busy. So the next step's scales and
-  // stage are fetched while this warpgroup's own batch runs, and nothing but the promotion lies between its batches.
-  BIMETAL_INLINE void multiply_and_promote(const Work& work, Accumulators<Layout>& accumulators) {
-    constexpr int kBatches = kGroupsPerStep * kSlabs, kSets = greater(kPartials, 1);
-    Sum partials[kSets][kSlabValues];
-    Operands operands = current_operands();
+  BIMETAL_INLINE void promote_step(Accumulators<Layout>& accumulators, Sum (&partials)[kSets][kSlabValues],
+                                   Operands& operands, StepScales& scales, u32 next_group, bool has_next) {
+    constexpr int kBatches = kGroupsPerStep * kSlabs;
     const auto start = [&](int batch) {
       pin_sums(partials[batch % kSets]);
       begin_wgmma_batch();
@@ -200,35 +209,33 @@ class Pipeline {
       end_wgmma_batch();
     };
 
-    accumulators.clear();
-    StepFactors next_factors = read_factors(accumulators, 0, work.steps);
-    shared_.stage_ring.await_filled(stage_);
-    int next_step = 1;
-#pragma unroll 1
-    do {
-      const StepFactors factors = next_factors;
-      const u32 slot = stage_.slot;
+    Accumulators<Layout>::Factors factors[kGroupsPerStep][Layout::kPatches];
 #pragma unroll
-      for (int batch = 0; batch < kBatches; ++batch) {
-        const bool runs_ahead = kSets > 1 && batch + 1 < kBatches;
-        if (kSets == 1 || batch == 0) start(batch);
-        if (runs_ahead) start(batch + 1);
-        if (batch == 0 && next_step < work.steps) next_factors = read_factors(accumulators, next_step, work.steps);
-        if (batch + 1 == kBatches) {
-          stage_.advance();
-          operands = current_operands();
-          if (next_step < work.steps) shared_.stage_ring.await_filled(stage_);
-        }
-        runs_ahead ? await_wgmma_batches<1>() : await_wgmma_batches<0>();
-        pin_sums(partials[batch % kSets]);
-        if (batch + 1 == kBatches) release_stage(shared_, slot);
+    for (int i = 0; i < kGroupsPerStep * Layout::kPatches; ++i) {
+      const int group = i / Layout::kPatches, patch = i % Layout::kPatches;
+      factors[group][patch] = accumulators.factors(patch, scales.of_group[group]);
+    }
+    const u32 slot = stage_.slot;
 #pragma unroll
-        for (int i = 0; i < Layout::kPatchesPerSlab; ++i) {
-          const int patch = batch % kSlabs * Layout::kPatchesPerSlab + i;
-          accumulators.promote(patch, partials[batch % kSets] + i * Layout::kValues, factors.at[batch / kSlabs][patch]);
-        }
+    for (int batch = 0; batch < kBatches; ++batch) {
+      const bool runs_ahead = kSets > 1 && batch + 1 < kBatches;
+      if (kSets == 1 || batch == 0) start(batch);
+      if (runs_ahead) start(batch + 1);
+      if (batch == 0) scales = step_scales(accumulators, next_group % Window::kGroups);  // unused after the last
+      if (batch + 1 == kBatches) {
+        stage_.advance();
+        operands = current_operands();
+        if (has_next) shared_.stage_ring.await_filled(stage_);
       }
-    } while (next_step++ < work.steps);
+      runs_ahead ? await_wgmma_batches<1>() : await_wgmma_batches<0>();
+      pin_sums(partials[batch % kSets]);
+      if (batch + 1 == kBatches) release_stage(shared_, slot);
+#pragma unroll
+      for (int i = 0; i < Layout::kPatchesPerSlab; ++i) {
+        const int patch = batch % kSlabs * Layout::kPatchesPerSlab + i;
+        accumulators.promote(patch, partials[batch % kSets] + i * Layout::kValues, factors[batch / kSlabs][patch]);
+      }
+    }
   }
 
   const GemmArgs& args_;

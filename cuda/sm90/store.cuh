@@ -8,25 +8,19 @@ namespace bimetal {
 
 class TileStore {
  public:
-  template <Epilogue kEpilogue>
-  BIMETAL_INLINE void store(const GemmArgs& args, u8* own_buffers, const Work& work,
-                            const Patch<Layout, kEpilogue>& patch) {
-    if constexpr (kStoreBuffers > 0) {
-      if (kEpilogue != Epilogue::kGeneral || args.has_out_map) {
-        u8* box = own_buffers + stores_++ % greater(kStoreBuffers, 1) * kStoreBufferBytes;
-        await_stores<kStoreBuffers - 1>();
-        __syncwarp();
-        patch.visit_out_type([&](auto type) {
-          if constexpr (sizeof(type) <= 2) write_box<decltype(type)>(box, patch.values);
-        });
-        order_before_copy_engine();
-        __syncwarp();
-        const Point corner = work.corner + patch.corner;
-        if (elect_one()) store_box(args.out_map, {corner.col, corner.row, work.batch}, box);
-        return;
-      }
-    }
-    patch.store();
+  BIMETAL_INLINE void store(const GemmArgs& args, u8* own_buffers, const Work& work, const Patch<Layout>& patch) {
+    if (kStoreBuffers == 0 || (kHasEveryOption && !args.has_out_map)) return patch.store();
+    constexpr int kBuffers = greater(kStoreBuffers, 1);
+    u8* box = own_buffers + stores_++ % kBuffers * kStoreBufferBytes;
+    await_stores<kBuffers - 1>();
+    __syncwarp();
+    patch.visit_out_type([&](auto type) {
+      if constexpr (sizeof(type) <= 2) write_box<decltype(type)>(box, patch.values);
+    });
+    order_before_copy_engine();
+    __syncwarp();
+    const Point corner = work.corner + patch.corner;
+    if (elect_one()) store_box(args.out_map, {corner.col, corner.row, work.batch}, box);
   }
 
   // Shared memory must outlive the copy engine's reads.

@@ -16,7 +16,7 @@ template <class Layout>
 struct Accumulators {
   static constexpr int kPatches = Layout::kPatches, kValues = Layout::kValues;
   static constexpr int kScaleSpan = gcd(kWarpN, kGroupK);
-  using Window = ScaleWindow<kScaleSpan>;
+  using Window = ScaleWindow<kScaleSpan, Layout::kRows == 2 && kTileM >= 128>;
 
   Sum sums[kPatches * kValues];
   int warp;  // among those that share the tile
@@ -26,22 +26,41 @@ struct Accumulators {
     for (int i = 0; i < kPatches * kValues; ++i) sums[i] = 0;  // a range-for of 128 moves the sums to the stack
   }
 
-  // What promote() multiplies each sum of a patch by. Most are equal, and the compiler keeps one register for those.
+  // This thread's block scales for one group of K. Equal entries here and in Factors share a register.
+  struct Scales {
+    float a[kPatches][Layout::kRows], b[kWarpN / kScaleSpan];
+  };
+
+  BIMETAL_INLINE Scales scales(const Window& window, int group) const {
+    Scales scales{};
+    if constexpr (kHasBlockScales) {
+#pragma unroll
+      for (int i = 0; i < kPatches * Layout::kRows; ++i) {
+        const u32 top = Layout::corner(warp, i / Layout::kRows).row;
+        // Idle warps stay inside the window.
+        const float* a =
+            &window.a[group][(kTileM < kComputedM ? top % kTileM : top) + Window::place(Layout::lane_offset().row)];
+        scales.a[i / Layout::kRows][i % Layout::kRows] =
+            a[Window::place(Layout::offset(i % Layout::kRows * Layout::kRun).row)];
+      }
+#pragma unroll
+      for (int i = 0; i < kWarpN / kScaleSpan; ++i)
+        scales.b[i] = window.b[group][u32(Layout::corner(warp, 0).col) / kScaleSpan + i];
+    }
+    return scales;
+  }
+
+  // What promote() multiplies each sum of a patch by.
   struct Factors {
     float at[kValues];
   };
 
-  BIMETAL_INLINE Factors factors(int patch, const Window& window, int group) const {
-    Factors factors{};
-    if constexpr (kHasBlockScales) {
-      const u32 first_row = Layout::corner(warp, patch).row;
-      const int row = kTileM < kComputedM ? first_row % kTileM : first_row;  // idle warps stay inside the window
-      const float* a = &window.a[group][row + Layout::lane_offset().row];
-      const float* b = &window.b[group][u32(Layout::corner(warp, 0).col) / kScaleSpan];
+  static BIMETAL_INLINE Factors factors(int patch, const Scales& scales) {
+    Factors factors;
 #pragma unroll
-      for (int i = 0; i < kValues; ++i)
-        factors.at[i] =
-            a[Layout::offset(i).row] * b[(Layout::corner(0, patch).col + Layout::offset(i).col) / kScaleSpan];
+    for (int i = 0; i < kValues; ++i) {
+      const int col = Layout::corner(0, patch).col + Layout::offset(i).col;
+      factors.at[i] = scales.a[patch][i / Layout::kRun % Layout::kRows] * scales.b[col / kScaleSpan];
     }
     return factors;
   }

@@ -87,17 +87,24 @@ struct alignas(16) TileCoefficients {
 
 // Block scales for a window of K. Reading several groups of a row at once makes row-major scales coalesce.
 // A weight scale is kept for every kSpan columns, which must divide both the tile and a 128-column block.
-template <int kSpan>
-struct ScaleWindow {
+//
+// wgmma leaves little of shared memory's bandwidth, so a thread's scales lie together and come in one read: with
+// kPairsRows, each row is stored beside the one 8 below it.
+template <int kSpan, bool kPairsRows>
+struct alignas(16) ScaleWindow {
   static constexpr int kGroups = BIMETAL_WINDOW_GROUPS, kSteps = kGroups * kGroupK / kTileK, kSpans = kTileN / kSpan;
   // Without block scales they take next to no room. The rows of `a` are padded against bank conflicts.
+  float b[kHasBlockScales ? kGroups : 1][kHasBlockScales ? ceil_div(kSpans, 4) * 4 : 1];
   float a[kHasBlockScales ? kGroups : 1][kHasBlockScales ? kTileM + 32 / kGroups : 1];
-  float b[kHasBlockScales ? kGroups : 1][kHasBlockScales ? kSpans : 1];
+
+  static BIMETAL_INLINE constexpr u32 place(u32 row) {
+    return kPairsRows ? row / 16 * 16 + row % 8 * 2 + row / 8 % 2 : row;
+  }
 
   // Starts at `step` of the work's slice. Groups past the end of K repeat the last; their sums are zero.
   template <int kThreads>
   BIMETAL_INLINE void load(const GemmArgs& args, const Work& work, int step, u32 thread) {
-    constexpr int kRowsAtOnce = kThreads / kGroups;
+    constexpr int kRowsAtOnce = kThreads / kGroups, kRowStep = kPairsRows ? 16 : kRowsAtOnce;
     const int own_group = thread % kGroups, own_row = thread / kGroups;
     const int group = lesser((work.first_step + step) * (kTileK / kGroupK) + own_group, (args.k - 1) / kGroupK);
     const auto offset = [&](const Coefficients& from, int row) {
@@ -107,9 +114,11 @@ struct ScaleWindow {
     for (int span = own_row; span * kSpan < work.size.col; span += kRowsAtOnce)
       gather<1, 1>(args.b_scale, offset(args.b_scale, u32(work.corner.col + span * kSpan) / kGroupK), 0, 1,
                    &b[own_group][span]);
-    gather<kRowsAtOnce, lesser(ceil_div(kTileM, kRowsAtOnce), 8)>(
-        args.a_scale, offset(args.a_scale, work.corner.row + own_row), kRowsAtOnce * args.a_scale.stride,
-        count_below<kRowsAtOnce>(own_row, work.size.row), &a[own_group][own_row]);
+#pragma unroll 1
+    for (int row = own_row; row < kRowStep; row += kRowsAtOnce)
+      gather<kRowStep, lesser(ceil_div(kTileM, kRowStep), 8)>(
+          args.a_scale, offset(args.a_scale, work.corner.row + row), kRowStep * args.a_scale.stride,
+          count_below<kRowStep>(row, work.size.row), &a[own_group][place(row)]);
   }
 };
 

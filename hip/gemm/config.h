@@ -1,4 +1,4 @@
-// What one build of the GEMM is compiled for. Everything else, the shape and the epilogue included, is an argument.
+// What one build of the GEMM is compiled for. Everything else, the shape included, is an argument.
 #pragma once
 
 #include "hip/numbers.h"
@@ -7,6 +7,12 @@ namespace bimetal {
 
 constexpr DType kOperandType = DType::BIMETAL_OPERAND_TYPE;
 constexpr Summation kSummation = Summation::BIMETAL_SUMMATION;
+// Nearly every layer asks for aligned 16-bit output and at most a bias, with or without an activation. Those two
+// epilogues are straight code. The general one is a loop, so that its many options are compiled once.
+enum class Epilogue { kPlain, kActivated, kGeneral };
+constexpr Epilogue kEpilogue = Epilogue::BIMETAL_EPILOGUE;
+constexpr bool kHasEveryOption = kEpilogue == Epilogue::kGeneral;
+
 constexpr int kShuffleRows = BIMETAL_SHUFFLE_ROWS;  // R of a weight in shuffle_weight's (R, 16) layout, else 0
 
 // A tile's rows are tokens and its columns are weight rows. One K step takes kTileK bytes of each.

@@ -7,21 +7,9 @@
 
 namespace bimetal {
 
-// Nearly every layer asks for aligned 16-bit output and at most a bias, with or without an activation. Those two
-// epilogues leave out the code for everything else.
-enum class Epilogue { kPlain, kActivated, kGeneral };
-
-BIMETAL_INLINE Epilogue simplest_epilogue(const GemmArgs& args) {
-  const bool is_16_bit = args.out_dtype == DType::kBfloat16 || args.out_dtype == DType::kFloat16;
-  if (!is_16_bit || !args.out_is_aligned || args.alpha != 1 || args.beta != 0 || args.has_out_scale)
-    return Epilogue::kGeneral;
-  return args.activation == Activation::kNone ? Epilogue::kPlain : Epilogue::kActivated;
-}
-
-template <class Layout, Epilogue kEpilogue = Epilogue::kGeneral>
+template <class Layout>
 class Patch {
  public:
-  static constexpr bool kIsGeneral = kEpilogue == Epilogue::kGeneral;
   const Point corner;  // in the tile
   float values[Layout::kValues];
 
@@ -35,25 +23,25 @@ class Patch {
   // The first multiply also does the copy out of the accumulators.
   BIMETAL_INLINE void take(int i, float sum) {
     values[i] = sum * a_scales_[i / kRun % kRows];
-    if (kIsGeneral) pin(values[i]);
+    if (kHasEveryOption) pin(values[i]);
   }
 
   BIMETAL_INLINE void finish() {
     if (!kHasBlockScales) update([&](float y, int col) { return y * tile_.b_scale[col]; });
-    if (kIsGeneral && args_.alpha != 1) update([&](float y, int) { return y * args_.alpha; });
+    if (kHasEveryOption && args_.alpha != 1) update([&](float y, int) { return y * args_.alpha; });
     if (args_.has_bias) update([&](float y, int col) { return y + tile_.bias[col]; });
-    if (kIsGeneral && args_.beta != 0) add_previous_output();
-    if (kIsGeneral ? args_.activation != Activation::kNone : kEpilogue == Epilogue::kActivated)
+    if (kHasEveryOption && args_.beta != 0) add_previous_output();
+    if (kHasEveryOption ? args_.activation != Activation::kNone : kEpilogue == Epilogue::kActivated)
       activate(args_.activation);
-    if (kIsGeneral && args_.has_out_scale) update([&](float y, int) { return y * tile_.out_scale; });
+    if (kHasEveryOption && args_.has_out_scale) update([&](float y, int) { return y * tile_.out_scale; });
   }
 
   // Straight from registers, for any alignment and at any edge.
-  BIMETAL_INLINE void store() const { !kIsGeneral || args_.out_is_aligned ? store_runs() : store_elements(); }
+  BIMETAL_INLINE void store() const { !kHasEveryOption || args_.out_is_aligned ? store_runs() : store_elements(); }
 
   template <class Visit>
   BIMETAL_INLINE void visit_out_type(Visit visit) const {
-    if constexpr (!kIsGeneral) {
+    if constexpr (!kHasEveryOption) {
       args_.out_dtype == DType::kFloat16 ? visit(Float16{}) : visit(Bfloat16{});
     } else {
       visit_type(args_.out_dtype, visit);

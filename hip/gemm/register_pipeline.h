@@ -57,7 +57,6 @@ class Pipeline {
  public:
   static constexpr int kThreads = kTileThreads;
   static constexpr bool kCanSplitK = true;
-  static constexpr bool kStraightPlain = false, kStraightActivated = false;  // other blocks hide the epilogue
   using Exchange = WorkspaceExchange;
 
   struct Shared {
@@ -107,10 +106,7 @@ class Pipeline {
   }
 
   BIMETAL_INLINE Exchange exchange(const Work& work) { return {args_, work, shared_.arrivals}; }
-  template <class Patch>
-  BIMETAL_INLINE void store(const Work&, const Patch& patch) {
-    patch.store();
-  }
+  BIMETAL_INLINE void store(const Work&, const Patch<Layout>& patch) { patch.store(); }
 
  private:
   // A pass holds its weights in registers and walks down the tokens, so promotion needs only one patch of partial sums.
@@ -174,7 +170,8 @@ class Pipeline {
                      fragments.weights[pass][along_k][atom]);
     }
     if constexpr (kPromotes)
-      accumulators.promote(patch, partial, accumulators.factors(patch, shared_.window, first_group + pass));
+      accumulators.promote(patch, partial,
+                           accumulators.factors(patch, accumulators.scales(shared_.window, first_group + pass)));
   }
 
   template <int kPiece>
