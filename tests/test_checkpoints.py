@@ -236,6 +236,15 @@ def test_other_architectures(tmp_path, kind):
     assert_same_bits(logits(bimetal.from_pretrained(tmp_path)), expected)
 
 
+def test_experts_that_stay_in_floats_survive_saving(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=WORDS, num_hidden_layers=1, **sizes))
+    bimetal.save_pretrained(bimetal.quantize_(model.eval()), tmp_path)
+    assert_same_bits(logits(bimetal.from_pretrained(tmp_path)), logits(model))
+    assert_agrees_with_their_loader(model, tmp_path)
+
+
 def test_saving_replaces_the_old_model_and_unties_a_quantized_head(tmp_path):
     model = tiny_llama(tie_word_embeddings=True)
     model.save_pretrained(tmp_path)

@@ -10,7 +10,7 @@ import torch
 
 from bimetal.checkpoints.compressed_tensors import quantization_config
 from bimetal.checkpoints.files import CONFIG, INDEX, WEIGHTS, read_json
-from bimetal.checkpoints.skeleton import require_transformers
+from bimetal.checkpoints.skeleton import is_stored_in_other_shapes, require_transformers
 from bimetal.nn.linear import Linear
 from bimetal.nn.scheme import Scheme
 
@@ -43,7 +43,9 @@ def save_pretrained(model: Any, path: str | os.PathLike[str], *, max_shard_size:
 
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
-        model.save_pretrained(staging, state_dict=state, max_shard_size=max_shard_size)
+        # from_pretrained renames tensors, but does not fuse or split them.
+        as_held = {"save_original_format": False} if is_stored_in_other_shapes(model) else {}
+        model.save_pretrained(staging, state_dict=state, max_shard_size=max_shard_size, **as_held)
         config = read_json(Path(staging, CONFIG)) | {"quantization_config": quantization_config(layers, ignore)}
         if isinstance(model.get_output_embeddings(), Linear):
             config["tie_word_embeddings"] = False

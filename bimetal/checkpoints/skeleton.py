@@ -49,18 +49,25 @@ def build_skeleton(fields: dict[str, Any], dtype: torch.dtype | None, attn_imple
         )
 
 
-def _renamings(model: Any) -> list[Any]:
-    """transformers 5 names some models' modules differently from their checkpoints."""
+def _conversions(model: Any) -> tuple[list[Any], list[Any]]:
+    """What transformers 5 does to a checkpoint's tensors as it loads them: renamings, and the rest."""
     if not importlib.util.find_spec("transformers.conversion_mapping"):
-        return []
+        return [], []
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming
 
-    return [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    conversions = get_model_conversion_mapping(model)
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    return renamings, [each for each in conversions if not isinstance(each, WeightRenaming)]
+
+
+def is_stored_in_other_shapes(model: Any) -> bool:
+    """Such as experts, which the model holds fused and its usual checkpoints one by one."""
+    return bool(_conversions(model)[1])
 
 
 def names_in_model(model: Any, stored_names: Iterable[str]) -> dict[str, str]:
-    renamings, modules = _renamings(model), dict(model.named_modules(remove_duplicate=False))
+    renamings, modules = _conversions(model)[0], dict(model.named_modules(remove_duplicate=False))
     names = {}
     for stored in stored_names:
         name = stored
