@@ -44,22 +44,23 @@ def gemm(
         fast_accum: Allows FP8 sums to stay in the matrix units' own precision for all of K.
         config: A tile config to use instead of the selected one.
     """
-    if config is not None and not isinstance(config, TileConfig | str):
+    if config is not None and not isinstance(config, (TileConfig, str)):  # torch 2.8 cannot trace a union
         config = _config_text(config)
     if not needs_dispatcher(a):
         operands: Any = (a, b, a_scale, b_scale, bias, a_zero_point, out_scale, out, alpha, beta)
         options: Any = (out_dtype, activation, fast_accum, config, 0)
         return run_gemm(operands, options)
 
-    tensors, keywords = {}, {"activation": activation, "alpha": alpha, "fast_accum": fast_accum}
+    tensors: dict[str, Tensor | None] = {}
+    keywords: dict[str, Any] = {"activation": activation, "alpha": alpha, "beta": beta, "fast_accum": fast_accum}
     given = {"a_scale": a_scale, "b_scale": b_scale, "out_scale": out_scale, "a_zero_point": a_zero_point}
     for name, value in given.items():
         tensors[name], keywords[f"{name}_value"] = (value, None) if isinstance(value, Tensor) else (None, value)
     arguments = (a, b, tensors["a_scale"], tensors["b_scale"], bias, tensors["out_scale"], tensors["a_zero_point"])
     keywords["config"] = _config_text(vars(config)) if isinstance(config, TileConfig) else config
     if out is None:
-        return torch.ops.bimetal.gemm(*arguments, out_dtype=out_dtype, beta=beta, **keywords)  # type: ignore[no-any-return]
-    torch.ops.bimetal.gemm_out(out, *arguments, beta=beta, **keywords)
+        return torch.ops.bimetal.gemm(*arguments, out_dtype=out_dtype, **keywords)  # type: ignore[no-any-return]
+    torch.ops.bimetal.gemm_out(out, *arguments, **keywords)
     return out
 
 

@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,13 +17,13 @@ _MAX_PLANS = 4096
 library = torch.library.Library("bimetal", "DEF")
 
 
-class BoundedCache(dict[Hashable, _Value], Generic[_Value]):
+class BoundedCache(dict[object, _Value]):
     """Forgets its oldest entry when full. Reading is a plain `get`, which costs less than keeping an order of use."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._lock = limit, threading.Lock()
 
-    def add(self, key: Hashable, value: _Value) -> _Value:
+    def add(self, key: object, value: _Value) -> _Value:
         with self._lock:
             if len(self) >= self._limit:
                 del self[next(iter(self))]
@@ -50,7 +50,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def signature(value: object) -> Hashable:
+def signature(value: object) -> object:
     """All that a plan may depend on, apart from a tensor's alignment."""
     if value is None:
         return None

@@ -53,7 +53,7 @@ def _check_shape(name: str, weight: Tensor, group_rows: int) -> None:
 
 def _check(w: Tensor, layout: Sequence[int]) -> None:
     check_tensor("w", w, BYTE_TYPES)
-    if not isinstance(layout, tuple | list) or tuple(layout) not in LAYOUTS:
+    if not isinstance(layout, (tuple, list)) or tuple(layout) not in LAYOUTS:  # torch 2.8 cannot trace a union
         raise ValueError(f"layout is {layout!r}; it must be {one_of(LAYOUTS)}")
     if previous := known_layout(w):
         raise ValueError(f"w was already shuffled with layout {previous}; it must be a plain [N, K] weight")
