@@ -11,6 +11,8 @@ from bimetal.ops.gemm_problem import output_shape
 from bimetal.ops.plans import needs_dispatcher, register_op
 from bimetal.tiles.config import TileConfig
 
+_TILE_FIELDS = tuple(TileConfig.__dataclass_fields__)
+
 
 def gemm(
     a: Tensor,
@@ -57,7 +59,9 @@ def gemm(
     for name, value in given.items():
         tensors[name], keywords[f"{name}_value"] = (value, None) if isinstance(value, Tensor) else (None, value)
     arguments = (a, b, tensors["a_scale"], tensors["b_scale"], bias, tensors["out_scale"], tensors["a_zero_point"])
-    keywords["config"] = _config_text(vars(config)) if isinstance(config, TileConfig) else config
+    if isinstance(config, TileConfig):  # torch 2.8 cannot trace vars()
+        config = _config_text({name: getattr(config, name) for name in _TILE_FIELDS})
+    keywords["config"] = config
     if out is None:
         return torch.ops.bimetal.gemm(*arguments, out_dtype=out_dtype, **keywords)  # type: ignore[no-any-return]
     torch.ops.bimetal.gemm_out(out, *arguments, **keywords)
