@@ -17,6 +17,7 @@ from bimetal.ops.catalog import all_kernels, gemm_builds
 from bimetal.ops.gemm_plan import run_gemm
 from bimetal.ops.gemm_problem import Operands, Options
 from tests.support import (
+    EPILOGUES,
     FP8,
     assert_gemm,
     assert_same_bits,
@@ -65,8 +66,9 @@ def covering_builds(target):
 
 
 def launch_gemm(build, device):
-    """Whole with the usual epilogue, then split with the general one. On two processors, a block gets several tiles."""
+    """Whole with a straight epilogue, then split with the general one. On two processors, blocks take many tiles."""
     tile, variant = build.tile, build.variant
+    activation = "relu" if variant.shuffle_rows else None
     whole = (tile.m + 5, 2 * tile.n + 32, (tile.stages // 2 + 1) * tile.k + 32), 1, torch.bfloat16
     split = (5, 32, 2 * tile.k + 32), min(3, build.max_split_k), torch.int8
     for (m, n, k), split_k, out_dtype in (whole, split):
@@ -78,8 +80,9 @@ def launch_gemm(build, device):
         tensors = a, shuffled(b, variant.shuffle_rows) if variant.shuffle_rows else b, *scales, bias, zero_point
         operands = Operands(*(None if tensor is None else tensor.to(device) for tensor in tensors), None, None, 1, 0)
         config = dataclasses.replace(tile, split_k=split_k)
-        result = run_gemm(operands, Options(out_dtype, None, is_fast, config, variant.shuffle_rows)).cpu()
-        assert_gemm(result, a, b, *scales, bias, a_zero_point=zero_point, blocks=has_blocks, fast_accum=is_fast)
+        result = run_gemm(operands, Options(out_dtype, activation, is_fast, config, variant.shuffle_rows)).cpu()
+        options = {"activation": activation, "a_zero_point": zero_point, "blocks": has_blocks, "fast_accum": is_fast}
+        assert_gemm(result, a, b, *scales, bias, **options)
 
 
 def launch_quantizers(device):
@@ -117,8 +120,9 @@ def main():
     parser.add_argument("--loop", choices=["wgmma", "mma"], help="leave out the other loop's GEMMs")
     arguments, gpu = parser.parse_args(), require_gpu()
     if arguments.compile_only:
-        kernels = [build.kernel for build in covering_builds(gpu.target)] + all_kernels(gpu.target, modes=())
-        compile_each(lambda kernel: load_kernel(kernel, gpu), kernels, None)
+        builds = covering_builds(gpu.target)
+        gemms = {dataclasses.replace(build, epilogue=name).kernel for build in builds for name in EPILOGUES}
+        compile_each(lambda kernel: load_kernel(kernel, gpu), [*gemms, *all_kernels(gpu.target, modes=())], None)
         return
     torch.set_num_threads(1)
     for name in launch_all(gpu, arguments.loop):

@@ -13,6 +13,8 @@ from bimetal.tiles.config import TileConfig, Variant
 from tests.support import FP8, GUARD, POISON, assert_gemm, random_operand, random_scale, shuffled
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+ACTIVATIONS = ("relu", "gelu", "silu")
+PLACEMENTS = ("dense", "dense", "aligned", "aligned", "padded", "offset", "transposed", "every other")
 
 
 @dataclass
@@ -24,9 +26,8 @@ class Placed:
     layout: tuple  # shape, strides and offset
 
     @classmethod
-    def at_random(cls, values, rng, plain=False):
-        kinds = ["dense", "dense", "aligned", "aligned", "padded", "offset", "transposed", "every other"]
-        kind = "dense" if plain else rng.choice(kinds)
+    def at_random(cls, values, rng, kinds=PLACEMENTS):
+        kind = rng.choice(kinds)
         order = list(range(values.dim()))
         if kind == "transposed":
             rng.shuffle(order)
@@ -78,8 +79,12 @@ class RandomGemm:
 
     @classmethod
     def draw(cls, rng, build, forces_tile, most_work):
+        """On Hopper, where the epilogue is part of the kernel, the call is one that needs the build's own."""
         variant, tile = build.variant, build.tile
+        epilogue = build.epilogue if build.is_wgmma else rng.choice(["plain", "activated", "general", "general"])
         m, n, k, batch = _shape(rng, tile, most_work)
+        if is_straight := epilogue != "general":
+            n += -n % 8
         if variant.shuffle_rows:
             n, k, batch = n + -n % 32, k + -k % 32, 1
         b_batch = (batch,) if batch > 1 and rng.random() < 0.7 else ()
@@ -100,24 +105,27 @@ class RandomGemm:
         if rng.random() < 0.5:
             values["bias"] = torch.randn(rng.choice([(n,), (1, n), (*b_batch, n)])).to(rng.choice(FLOATS))
 
-        # Kernels have a path of their own for the usual epilogues, so those must come up often.
-        is_usual, passes_out = rng.random() < 0.4, rng.random() < 0.8
-        out_dtype = rng.choice([torch.bfloat16, torch.float16] if is_usual else [*FLOATS, torch.int8, FP8])
+        passes_out = rng.random() < 0.8
+        out_dtype = rng.choice([torch.bfloat16, torch.float16] if is_straight else [*FLOATS, torch.int8, FP8])
         out_shape = (*(b_batch or tokens[:-1]), m, n)
         poison = torch.full((*out_shape, out_dtype.itemsize), POISON, dtype=torch.uint8)
         values["out"] = poison.view(out_dtype).view(out_shape)
-        if not is_usual:
-            values["alpha"] = rng.choice([1.0, rng.uniform(-2, 2)])
+        if not is_straight:
+            could_be_straight = n % 8 == 0 and out_dtype.itemsize == 2
+            values["alpha"] = rng.uniform(-2, 2) if could_be_straight or rng.random() < 0.5 else 1.0
             values["out_scale"] = rng.choice([None, rng.uniform(0.25, 20), (torch.rand(1) * 20).to(rng.choice(FLOATS))])
             if passes_out and rng.random() < 0.4:
                 values["beta"], values["out"] = rng.uniform(-2, 2), (3 * torch.randn(out_shape)).to(out_dtype)
 
         placed = {name: Placed.at_random(value, rng) for name, value in values.items() if torch.is_tensor(value)}
+        if is_straight:
+            placed["out"] = Placed.at_random(values["out"], rng, ["dense", "aligned"])
         if variant.shuffle_rows:
-            placed["b"] = Placed.at_random(shuffled(values["b"], variant.shuffle_rows), rng, plain=True)
+            placed["b"] = Placed.at_random(shuffled(values["b"], variant.shuffle_rows), rng, ["dense"])
         split_k = rng.choice([1, rng.randint(1, min(8, build.max_split_k))])
         config = dataclasses.replace(tile, split_k=split_k, band=rng.choice([1, 2, 3, 8])) if forces_tile else None
-        activation = rng.choice([None, None, None, "relu", "gelu", "silu"])
+        activations = {"plain": [None], "activated": ACTIVATIONS, "general": [None, None, None, *ACTIVATIONS]}
+        activation = rng.choice(activations[epilogue])
         return cls(variant, config, activation, values, placed, passes_out)
 
     def run(self, device):

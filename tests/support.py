@@ -12,6 +12,7 @@ from bimetal import reload_configs
 FP8, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 POISON = 0xA5
 GUARD = 512
+EPILOGUES = ("plain", "activated", "general")
 
 
 def random_operand(shape, dtype, device="cpu"):

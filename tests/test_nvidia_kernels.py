@@ -1,6 +1,8 @@
 """What NVRTC makes of every kernel, which needs no GPU: its resources and its matrix instructions."""
 
 import ctypes
+import dataclasses
+import itertools
 import json
 import re
 
@@ -17,6 +19,7 @@ from bimetal.ops.catalog import all_kernels, gemm_variants
 from bimetal.tiles.build import Build
 from bimetal.tiles.config import MODES, Shape, Variant
 from bimetal.tiles.selection import listed_builds, select_tile
+from tests.support import EPILOGUES
 
 HOPPER = find_target("sm_90a")
 TARGETS = [HOPPER, *map(find_target, ("sm_80", "sm_89", "sm_120"))]
@@ -40,7 +43,7 @@ class Inspector(Nvrtc):
 
 
 def builds_on(target):
-    """Every tile that the chip selects from, in every mode. Off Hopper, the rarer int8 variants take turns."""
+    """Every tile that the chip selects from, in every mode and epilogue. The rarer int8 variants take turns."""
     variants = [Variant.of_mode(mode) for mode in (MODES if target.fp8_types else ["int8"])]
     builds = [build for variant in variants for build in listed_builds(variant, target)]
     zero_points, by_16, by_32 = (
@@ -49,14 +52,15 @@ def builds_on(target):
     )
     shuffled = list({build.tile: build for build in [*by_16, *by_32[::2]]}.values())
     if target.is_hopper:
-        return [build for build in builds + zero_points + shuffled if build.is_wgmma]
+        pairs = [*itertools.product(builds, EPILOGUES), *zip(zero_points + shuffled, itertools.cycle(EPILOGUES))]
+        return [dataclasses.replace(build, epilogue=epilogue) for build, epilogue in pairs if build.is_wgmma]
     return builds + (zero_points + shuffled)[TARGETS.index(target) % 3 :: 3]
 
 
 def name_of(build):
     tile, variant = build.tile, build.variant
     fields = "_".join(map(str, vars(tile).values()))
-    return f"{build.target.name}-{variant.mode}-{variant.summation}-{variant.shuffle_rows}-{fields}"
+    return f"{build.target.name}-{variant.mode}-{variant.summation}-{variant.shuffle_rows}-{build.epilogue}-{fields}"
 
 
 def assert_stays_in_registers(report):

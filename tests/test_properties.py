@@ -4,6 +4,7 @@ One seed is one kernel with several calls, so parallel workers seldom compile th
 """
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import random
@@ -17,10 +18,10 @@ from bimetal.ops.catalog import gemm_builds
 from bimetal.tiles.config import Variant
 from bimetal.tiles.selection import default_loop
 from tests.random_gemm import FLOATS, Placed, RandomGemm
-from tests.support import FP8, assert_gemm, assert_same_bits, random_problem, with_processors
+from tests.support import EPILOGUES, FP8, assert_gemm, assert_same_bits, random_problem, with_processors
 from tests.test_quantize import GRANULARITIES, activations, expected
 
-MOST_SEEDS = 140  # about one for each build on Hopper
+MOST_SEEDS = 140  # about one for each tile and variant on Hopper
 
 
 def pytest_generate_tests(metafunc):
@@ -41,13 +42,14 @@ def generators(backend, seed, count):
 
 
 def build_for(backend, seed):
-    """Successive seeds take the variants in turn, and each variant's tiles in an order of its own."""
+    """Successive seeds take the variants and epilogues in turn, and each variant's tiles in an order of its own."""
     target = backend.gpu.target if backend.gpu else find_target("gfx942")  # the CPU takes any tile, and ignores it
     builds = [build for build in gemm_builds(target) if build.tile.loop == default_loop(target)]
     variants = [list(group) for _, group in itertools.groupby(builds, lambda build: build.variant)]
     lap, index = divmod(seed, len(variants))
     random.Random(f"{backend.name} {index}").shuffle(variants[index])
-    return variants[index][lap % len(variants[index])]
+    epilogue = EPILOGUES[(lap + index) % len(EPILOGUES)]
+    return dataclasses.replace(variants[index][lap % len(variants[index])], epilogue=epilogue)
 
 
 def test_gemm(backend, seed, count):

@@ -1,5 +1,6 @@
 """Many calls from many threads, and forks. `--calls` says how many."""
 
+import dataclasses
 import gc
 import os
 import random
@@ -75,7 +76,10 @@ def test_threads_with_changing_shapes_stay_right_and_memory_stays_flat(backend, 
     request.addfinalizer(pool.shutdown)
     if gpu := backend.gpu:  # a late compile would look like a leak
         builds = candidate_builds(Variant(torch.int8), gpu.target, default_loop(gpu.target))
-        list(pool.map(lambda build: load_kernel(build.kernel, gpu), builds))
+        kernels = {
+            dataclasses.replace(build, epilogue=name).kernel for build in builds for name in ("plain", "general")
+        }
+        list(pool.map(lambda kernel: load_kernel(kernel, gpu), kernels))
     problems = []
     for n, k in WEIGHTS:
         problem = random_problem(1000 if device.type == "cuda" else 24, n, k, torch.int8, device)
