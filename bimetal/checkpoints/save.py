@@ -44,7 +44,7 @@ def save_pretrained(model: Any, path: str | os.PathLike[str], *, max_shard_size:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staging:
         # from_pretrained renames tensors, but does not fuse or split them.
-        as_held = {"save_original_format": False} if is_stored_in_other_shapes(model) else {}
+        as_held: dict[str, Any] = {"save_original_format": False} if is_stored_in_other_shapes(model) else {}
         model.save_pretrained(staging, state_dict=state, max_shard_size=max_shard_size, **as_held)
         config = read_json(Path(staging, CONFIG)) | {"quantization_config": quantization_config(layers, ignore)}
         if isinstance(model.get_output_embeddings(), Linear):
