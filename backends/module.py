@@ -160,7 +160,7 @@ class Function:
     ) -> None:
         """Launches on `stream`, or torch's current one. `shared_memory` is the dynamic part, in bytes.
 
-        An argument is a tensor or None (a pointer), an int or float (as wide as the kernel declares), or a ctypes value.
+        An argument is a tensor or None (a pointer), an int or float (of the kernel's own width), or a ctypes value.
         """
         limit = self.gpu.target.shared_bytes
         if not 0 <= shared_memory <= limit:

@@ -51,7 +51,7 @@ def _has(place, feature):
 
 
 def pytest_generate_tests(metafunc):
-    """Gives `backend`, and `dtype` (an operand type) where a test takes it, only the values that make sense together."""
+    """Gives `backend`, and `dtype` (an operand type) where a test takes it, only the values that go together."""
     if "backend" not in metafunc.fixturenames:
         return
     features = [feature for mark in metafunc.definition.iter_markers("needs") for feature in mark.args]
