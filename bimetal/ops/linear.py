@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from bimetal.ops.checks import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, check_number, check_tensor, shape_error
@@ -77,7 +76,7 @@ def conv1x1(
     output_scale: Tensor | float,
     activation: str | None = None,
 ) -> Tensor:
-    """A 1x1 convolution from FP8 to FP8: `activation(conv(x, weight) * input_scale * weight_scale + bias) * output_scale`.
+    """A 1x1 convolution, FP8 to FP8: `activation(conv(x, weight) * input_scale * weight_scale + bias) * output_scale`.
 
     `x` is `[B, C, H, W]`, and is not copied if it is channels-last. `weight` is `[N, C]` or `[N, C, 1, 1]`. The result
     is `[B, N, H, W]`, channels-last.
