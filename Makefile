@@ -22,7 +22,8 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 
 # Without torch's caching allocator, every tensor ends where its allocation does. The bindings probe the driver for
 # functions that it may lack, which would be reported as API errors.
-sanitize: $(VENV)/.has-models
+sanitize: export BIMETAL_CACHE_DIR = .build/kernels
+sanitize: $(VENV)/.has-test
 	@command -v $(SANITIZER) >/dev/null || { echo "$(SANITIZER) was not found: it comes with the CUDA toolkit"; exit 1; }
 	$(BIN)/python -m tests.kernel_families --compile-only
 	for tool in memcheck racecheck synccheck; do \
