@@ -32,11 +32,11 @@ class Gpu(ABC):
     vendor_library: str  # names the bindings and driver, for reports
 
     def __init__(self, device: torch.device, name: str, target: Target) -> None:
-        self.device, self.name, self.target = device, name, target
+        self.device, self.name, self.target, self._index = device, name, target, device.index
 
     def current_stream(self) -> int:
         # torch.cuda.current_stream() costs as much as a launch.
-        return torch._C._cuda_getCurrentRawStream(self.device.index)
+        return torch._C._cuda_getCurrentRawStream(self._index)
 
     def allocator(self, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         """`torch.empty`, through the entry that compiled models use where it can: that takes a third of the time."""

@@ -24,6 +24,11 @@ class Target:
     def is_hopper(self) -> bool:
         return self.name == "sm_90a"
 
+    @property
+    def widens_fp8(self) -> bool:
+        """Whether FP8 mma.sync is really fp16's, with operands that take twice the registers."""
+        return self.name in ("sm_90a", "sm_100", "sm_103")
+
 
 _FN, _FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 

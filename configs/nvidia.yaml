@@ -6,6 +6,8 @@ candidates:
   - tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 4}
   - tile: {loop: mma, m: 32, n: 64, k: 128, warps_m: 1, warps_n: 4, stages: 4}
   - tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 3}
+  - dtype: [fp8, fp8_fast, fp8_block]
+    tile: {loop: mma, m: 64, n: 128, k: 128, warps_m: 2, warps_n: 4, stages: 3}
   - tile: {loop: mma, m: 128, n: 128, k: 128, warps_m: 2, warps_n: 4, stages: 2}
   - dtype: [int8, fp8_fast]
     tile: {loop: mma, m: 128, n: 256, k: 64, warps_m: 2, warps_n: 4, stages: 3}

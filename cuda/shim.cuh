@@ -17,6 +17,7 @@ BIMETAL_INLINE int lane_index() { return threadIdx.x % kWarpSize; }
 // Reading it from one lane tells the compiler that the whole warp branches alike on it.
 BIMETAL_INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpSize, 0); }
 BIMETAL_INLINE u32 exchange_lanes(u32 value, int lane_mask) { return __shfl_xor_sync(~0u, value, lane_mask); }
+BIMETAL_INLINE u32 largest_in_warp(u32 value) { return __reduce_max_sync(~0u, value); }
 BIMETAL_INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 BIMETAL_INLINE void start_copy_to_shared(float* to, const float* from) {

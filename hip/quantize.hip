@@ -11,13 +11,18 @@ constexpr int kWidth = BIMETAL_WIDTH;  // adjacent elements per access; 1 allows
 constexpr int kHeldRuns = 4;           // per thread, kept in registers between measuring and rounding
 constexpr int kMaxThreads = 512;
 
+// What a model runs before each layer is a segment's own scale. A build for that and one output type is straight code,
+// and a few tokens take only as long as their instructions take to fetch.
+constexpr DType kOnlyType = DType::BIMETAL_ONLY_TYPE;
+constexpr bool kIsGeneral = kOnlyType == DType::kFloat32;
+
 using Input = Either<kInputType == DType::kFloat32, float, Either<kInputType == DType::kBfloat16, Bfloat16, Float16>>;
 constexpr bool kInPairs = sizeof(Input) == 2 && kWidth > 1;  // two elements to a word
 using Run =
     Either<kWidth == 1, Pack<Either<sizeof(Input) == 2, u16, u32>, 1>, Pack<u32, (kWidth * sizeof(Input) + 3) / 4>>;
 
-// Occupancy hides each block's wait between loading and storing. Wider runs, or FP8 in software, need more registers.
-constexpr int kBlocksPerSm = sizeof(Run) <= 16 && kConvertsToE4m3fn ? 3 : 1;
+// Occupancy hides each block's wait between loading and storing. The other builds need more registers.
+constexpr int kBlocksPerSm = !kConvertsToE4m3fn || sizeof(Run) > 16 ? 1 : kIsGeneral ? 2 : 3;
 
 BIMETAL_INLINE float element(const Run& run, int i) { return to_float(bit_cast<Pack<Input, kWidth>>(run).at[i]); }
 
@@ -84,16 +89,15 @@ BIMETAL_INLINE u32 largest_magnitude(const Run (&batch)[kHeldRuns]) { return lar
 
 // A team is a power-of-two part of a warp, or the whole block.
 BIMETAL_INLINE float largest_in_team(u32 bits, int team_threads, u32* warp_bits) {
-#pragma unroll
-  for (int mask = 1; mask < kWarpSize; mask *= 2)
-    if (mask < team_threads) bits = greater(bits, exchange_lanes(bits, mask));
-  if (team_threads > kWarpSize) {
-    if (lane_index() == 0) warp_bits[threadIdx.x / kWarpSize] = bits;
-    __syncthreads();
-#pragma unroll 4
-    for (int warp = 0; warp < team_threads / kWarpSize; ++warp) bits = greater(bits, warp_bits[warp]);
+  if (team_threads <= kWarpSize) {
+#pragma unroll 1
+    for (int mask = 1; mask < team_threads; mask *= 2) bits = greater(bits, exchange_lanes(bits, mask));
+    return bit_cast<float>(bits);
   }
-  return bit_cast<float>(bits);
+  bits = largest_in_warp(bits);
+  if (lane_index() == 0) warp_bits[threadIdx.x / kWarpSize] = bits;
+  __syncthreads();
+  return bit_cast<float>(largest_in_warp(warp_bits[lane_index() & (team_threads / kWarpSize - 1)]));
 }
 
 BIMETAL_INLINE float scale_for(float range, float steps) {
@@ -149,6 +153,7 @@ BIMETAL_INLINE void write(const Share& share, Run (&held)[kHeldRuns], float scal
 
 extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quantize(const QuantizeArgs args) {
   __shared__ u32 warp_bits[2][kMaxThreads / kWarpSize];
+  const ScaleSource source = kIsGeneral ? args.source : ScaleSource::kSegment;
   allow_next_kernel();
   const int team_threads = 1 << args.team_shift;
   const u32 thread = threadIdx.x & (team_threads - 1);
@@ -156,16 +161,16 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quan
   const u32 team = blockIdx.x * (blockDim.x >> args.team_shift) + (threadIdx.x >> args.team_shift);
   const bool is_spare = team >= args.segment_count, is_leader = thread == 0 && !is_spare;
   u32 index = is_spare ? 0 : team;
-  if (args.source == ScaleSource::kPeaks) index = args.segment_count - 1 - index;  // the end is still in the cache
+  if (source == ScaleSource::kPeaks) index = args.segment_count - 1 - index;  // the end is still in the cache
   const Point segment = {int(index / args.segments_across), int(index % args.segments_across)};
   const Share share(args, segment, thread);
-  const bool is_asymmetric = args.source == ScaleSource::kAsymmetric;
+  const bool is_asymmetric = source == ScaleSource::kAsymmetric;
   await_previous_kernel();
 
   Run held[kHeldRuns];
   share.load(0, held);
   float scale = args.given_scale.value, zero_point = 0;
-  if (args.source == ScaleSource::kGiven) {
+  if (source == ScaleSource::kGiven) {
     const i64 offset = segment.row * args.given_scale.stride + segment.col * args.given_scale.group_stride;
     if (args.given_scale.data)
       visit_float_type(args.given_scale.dtype, [&](auto type) {
@@ -175,7 +180,7 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quan
       *args.scale = scale;
   } else {
     u32 peak_bits = 0, lowest_bits = 0;
-    if (args.source == ScaleSource::kPeaks) {
+    if (source == ScaleSource::kPeaks) {
 #pragma unroll 1
       for (int i = thread; i < args.peak_count; i += team_threads)
         peak_bits = greater(peak_bits, magnitude_bits(args.peaks[i]));
@@ -184,10 +189,10 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quan
         peak_bits = greater(peak_bits, is_asymmetric ? largest_bits<i32>(batch) : largest_magnitude(batch));
         if (is_asymmetric) lowest_bits = greater(lowest_bits, largest_bits<u32>(batch));
       });
-      if (share.runs > kHeldRuns && args.source != ScaleSource::kNone) share.load(0, held);
+      if (share.runs > kHeldRuns && source != ScaleSource::kNone) share.load(0, held);
     }
     const float peak = largest_in_team(peak_bits, team_threads, warp_bits[0]);
-    if (args.source == ScaleSource::kNone) {
+    if (source == ScaleSource::kNone) {
       if (is_leader) args.peaks[index] = peak;
       return;
     }
@@ -201,12 +206,12 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quan
     } else {
       scale = scale_for(peak, args.largest_code);
     }
-    if (is_leader && (args.source != ScaleSource::kPeaks || index == 0)) args.scale[index] = scale;
+    if (is_leader && (source != ScaleSource::kPeaks || index == 0)) args.scale[index] = scale;
   }
 
   if (is_spare) return;
   if (is_asymmetric) return write<i8, true>(share, held, scale, zero_point, true);
-  visit_byte_type(args.q_dtype, [&](auto type) {
-    write<decltype(type), false>(share, held, scale, 0, args.source != ScaleSource::kGiven);
+  visit_byte_type(kIsGeneral ? args.q_dtype : kOnlyType, [&](auto type) {
+    write<decltype(type), false>(share, held, scale, 0, source != ScaleSource::kGiven);
   });
 }

@@ -19,7 +19,7 @@ from tests.emulated_gpu import amd_compiler, emulated_gpu
 from tests.support import assert_gemm, assert_same_bits, random_problem
 
 TARGET, NVIDIA = find_target("gfx1100"), find_target("sm_80")
-QUANTIZER = quantize_kernel(torch.float32, 8)
+QUANTIZER = quantize_kernel(torch.float32, 8, torch.int8)
 
 
 @pytest.fixture(scope="module")

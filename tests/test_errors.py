@@ -36,6 +36,7 @@ GEMM_ERRORS = [
     ({"a_zero_point": 128}, ValueError, "a_zero_point is 128; it must be from -128 to 127"),
     ({"activation": "tanh"}, ValueError, "activation is 'tanh'; it must be None, 'relu', 'gelu' or 'silu'"),
     ({"activation": ["relu"]}, ValueError, r"activation is \['relu'\]"),
+    ({"beta": ones(3)}, TypeError, "beta is Tensor; it must be a number"),
     ({"alpha": "2"}, TypeError, "alpha is str; it must be a number"),
     ({"config": {"loop": "mma", "stage": 2}}, ValueError, "config: unknown key 'stage'; did you mean 'stages'"),
     ({"config": 3}, TypeError, "config is int"),

@@ -22,7 +22,7 @@ from bimetal.tiles.selection import listed_builds, select_tile
 from tests.support import EPILOGUES
 
 HOPPER = find_target("sm_90a")
-TARGETS = [HOPPER, *map(find_target, ("sm_80", "sm_89", "sm_120"))]
+TARGETS = [HOPPER, *map(find_target, ("sm_80", "sm_89", "sm_120", "sm_100"))]
 # From the CUDA programming guide's table of compute capabilities.
 SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 
@@ -53,7 +53,8 @@ def builds_on(target):
     shuffled = list({build.tile: build for build in [*by_16, *by_32[::2]]}.values())
     if target.is_hopper:
         pairs = [*itertools.product(builds, EPILOGUES), *zip(zero_points + shuffled, itertools.cycle(EPILOGUES))]
-        return [dataclasses.replace(build, epilogue=epilogue) for build, epilogue in pairs if build.is_wgmma]
+        wgmma = [dataclasses.replace(build, epilogue=epilogue) for build, epilogue in pairs if build.is_wgmma]
+        return wgmma + [build for build in builds if not build.is_wgmma]
     return builds + (zero_points + shuffled)[TARGETS.index(target) % 3 :: 3]
 
 

@@ -63,6 +63,15 @@ def test_compile_with_any_number_of_tokens(backend, dtype):
             assert_same_bits(compiled(x.clone(), residual.clone()), model(x, residual))
 
 
+@pytest.mark.needs("hardware")
+def test_split_k_under_inductors_graphs(backend):
+    problem = split_problem(backend, torch.int8)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *operands: bimetal.gemm(*operands), fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        assert_gemm(compiled(*problem), *problem)
+
+
 def test_compile_with_a_config_and_zero_points():
     config = bimetal.TileConfig("mma", 64, 64, 128, 2, 2, 2)
     weight = random_operand((24, 64), torch.int8)

@@ -9,8 +9,7 @@ import torch
 from bimetal.backends.kernels import Kernel
 from bimetal.backends.targets import Target
 from bimetal.ops.attention_launch import attention_kernels
-from bimetal.ops.checks import FLOAT_TYPES
-from bimetal.ops.quantize_launch import WIDTHS, quantize_kernel
+from bimetal.ops.quantize_launch import quantize_kernels
 from bimetal.ops.shuffle import LAYOUTS
 from bimetal.tiles.build import Build, Epilogue
 from bimetal.tiles.config import MODES, Variant
@@ -32,7 +31,6 @@ def gemm_builds(target: Target, modes: Collection[str] = MODES) -> list[Build]:
 
 def all_kernels(target: Target, modes: Collection[str] = MODES) -> list[Kernel]:
     """`modes` limits the GEMMs only."""
-    quantizers = [quantize_kernel(dtype, width) for dtype in FLOAT_TYPES for width in WIDTHS]
     builds = gemm_builds(target, modes)
     gemms = [replace(build, epilogue=epilogue).kernel for build in builds for epilogue in get_args(Epilogue)]
-    return list(dict.fromkeys([*gemms, *quantizers, *attention_kernels()]))
+    return list(dict.fromkeys([*gemms, *quantize_kernels(target), *attention_kernels()]))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -34,8 +35,10 @@ def _counters_for(gpu: Gpu, stream: int, tiles: int) -> Tensor:
         # Graphs captured on one stream may be replayed on several at once, so each gets its own.
         return torch.zeros(tiles, dtype=torch.int32, device=gpu.device)
     if (counters := _arrival_counters.get((gpu, stream))) is None:
-        counters = torch.zeros(_MAX_SPLIT_TILES, dtype=torch.int32, device=gpu.device)
-        _arrival_counters.add((gpu, stream), counters)
+        # Another thread allocates them, because torch.compile may be routing this one's memory to a graph's pool.
+        with ThreadPoolExecutor(1) as other_thread:
+            zeros = torch.zeros(_MAX_SPLIT_TILES, dtype=torch.int32, device="cpu")
+            counters = _arrival_counters.add((gpu, stream), other_thread.submit(zeros.to, gpu.device).result())
     return counters
 
 
@@ -65,7 +68,8 @@ class GemmLaunch:
         self._workspace_bytes = 4 * self._tiles * tile.split_k * tile.m * tile.n if uses_workspace else 0
 
         args = self._args = build.kernel.new_args()
-        self._a, self._b, self._out = args.a, args.b, args.out
+        self._matrices, self._addresses = (args.a, args.b, args.out), (0, 0, 0)
+        self._current_stream = gpu.current_stream
         for name in ("a", "b", "out"):
             matrix = getattr(args, name)
             matrix.batch_stride, matrix.stride, _ = strides[name]
@@ -94,6 +98,9 @@ class GemmLaunch:
             elif value is not None:
                 self._numbers.append((index, field))
 
+        args.alpha = 1
+        self._has_numbers = bool(self._numbers) or operands.alpha != 1 or operands.beta != 0
+
         self._maps: tuple[TensorMaps, ...] = ()
         cluster, blocks = 1, self._tiles * tile.split_k
         if build.is_wgmma:
@@ -106,22 +113,30 @@ class GemmLaunch:
         geometry = Geometry((blocks, 1, 1), (build.threads, 1, 1), build.shared_bytes, cluster, overlaps=True)
         self._launch = load_kernel(build.kernel, gpu).prepare(args, geometry)
 
+    def _point_at(self, addresses: tuple[int, int, int]) -> None:
+        self._addresses = (0, 0, 0)  # in case encoding a map fails half way
+        a, b, out = self._matrices
+        a.data, b.data, out.data = addresses
+        for index, maps in enumerate(self._maps):
+            if maps.address != addresses[index]:
+                maps.point_at(addresses[index])
+        self._addresses = addresses
+
     def __call__(self, operands: Operands) -> Tensor:
         out = operands[7]
         if out is None:
             out = self._new_out()
-        stream, args = self._gpu.current_stream(), self._args
+        stream, args = self._current_stream(), self._args
+        addresses = operands[0].data_ptr(), operands[1].data_ptr(), out.data_ptr()
         with self._lock:
-            addresses = operands[0].data_ptr(), operands[1].data_ptr(), out.data_ptr()
-            self._a.data, self._b.data, self._out.data = addresses
-            for maps, address in zip(self._maps, addresses):  # noqa: B905 (there may be fewer maps)
-                if maps.address != address:
-                    maps.point_at(address)
+            if addresses != self._addresses:
+                self._point_at(addresses)
             for index, field in self._tensors:
                 field.data = operands[index].data_ptr()  # type: ignore[union-attr]
-            for index, field in self._numbers:
-                field.value = operands[index]
-            args.alpha, args.beta = operands[8:]
+            if self._has_numbers:
+                args.alpha, args.beta = operands[8:]
+                for index, field in self._numbers:
+                    field.value = operands[index]
             if self._workspace_bytes:
                 # torch's allocator knows streams and graphs, so it can hand this out again right after the launch.
                 partial_sums = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._gpu.device)

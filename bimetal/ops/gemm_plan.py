@@ -35,7 +35,7 @@ def run_gemm(operands: Operands, options: Options) -> Tensor:
             options,
         )
         plan: Plan | None = plans.get(key)
-    except (AttributeError, TypeError):
+    except (AttributeError, RuntimeError, TypeError, ValueError):
         describe(Operands(*operands), Options(*options))  # says which argument is not what it should be
         raise
     if type(zero_point) is int and not -128 <= zero_point <= 127:

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
 from bimetal.tiles.selection import forget_tables
 
@@ -52,20 +54,16 @@ if hasattr(os, "register_at_fork"):
 
 def signature(value: object) -> object:
     """All that a plan may depend on, apart from a tensor's alignment."""
-    if value is None:
-        return None
-    if isinstance(value, Tensor):
+    if type(value) is Tensor or isinstance(value, Tensor):  # the first test is much the quicker
         return value.shape, value.stride(), value.dtype, value.device
     return type(value)
 
 
-def needs_dispatcher(tensor: object) -> bool:
+def needs_dispatcher(tensor: Any) -> bool:
     """Whether something is tracing this call. Otherwise it skips the dispatcher, which costs as much as the launch."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or (isinstance(tensor, Tensor) and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta))
-    )
+    if is_compiling() or _len_torch_dispatch_stack():
+        return True
+    return bool(tensor.is_meta) if type(tensor) in _PLAIN_TYPES else isinstance(tensor, Tensor)
 
 
 def register_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:

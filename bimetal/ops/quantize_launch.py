@@ -9,16 +9,27 @@ from bimetal.backends.cpu import LARGEST
 from bimetal.backends.gpu import Geometry, Gpu
 from bimetal.backends.kernel_args import dtype_code, dtype_name, enum_value, enumerator, set_divisor
 from bimetal.backends.kernels import Kernel, load_kernel
+from bimetal.backends.targets import Target
+from bimetal.ops.checks import FLOAT_TYPES
 from bimetal.tiles.cost import ceil_div
 
-WIDTHS = (8, 1)  # elements per access: the first where alignment allows
+_WIDE = 8  # elements per access, where alignment allows
 _HELD_RUNS = 4  # as in hip/quantize.hip
 _MAX_THREADS, _SMALL_TEAMS_BLOCK = 512, 128
 _PIECE = 8192  # elements
 
 
-def quantize_kernel(dtype: torch.dtype, width: int) -> Kernel:
-    return Kernel("quantize", "QuantizeArgs", (("INPUT_TYPE", enumerator(dtype_name(dtype))), ("WIDTH", width)))
+def quantize_kernel(input_type: torch.dtype, width: int, only_type: torch.dtype | None = None) -> Kernel:
+    """With `only_type`, a quicker build for that output and each segment's own scale."""
+    types = {"INPUT_TYPE": input_type, "ONLY_TYPE": only_type or torch.float32}
+    macros = [(name, enumerator(dtype_name(dtype))) for name, dtype in types.items()]
+    return Kernel("quantize", "QuantizeArgs", (*macros, ("WIDTH", width)))
+
+
+def quantize_kernels(target: Target) -> list[Kernel]:
+    general = [quantize_kernel(input_type, width) for input_type in FLOAT_TYPES for width in (_WIDE, 1)]
+    outputs = (torch.int8, *target.fp8_types)
+    return general + [quantize_kernel(input_type, _WIDE, output) for input_type in FLOAT_TYPES for output in outputs]
 
 
 def _log2_up(count: int) -> int:
@@ -45,8 +56,9 @@ class QuantizeLaunch:
     ) -> None:
         """`size` and `strides` show `x` as a matrix. `source` names a ScaleSource."""
         (rows, cols), (row_stride, col_stride) = size, strides
-        is_aligned = col_stride == 1 and (cols | row_stride) % 8 == 0 and x.data_ptr() % 16 == 0
-        kernel = quantize_kernel(x.dtype, width := WIDTHS[not is_aligned])
+        is_aligned = col_stride == 1 and (cols | row_stride) % _WIDE == 0 and x.data_ptr() % 16 == 0
+        is_usual = is_aligned and source == "segment" and dtype in (torch.int8, *gpu.target.fp8_types)
+        kernel = quantize_kernel(x.dtype, width := _WIDE if is_aligned else 1, dtype if is_usual else None)
         self._gpu, self._lock = gpu, threading.Lock()
         args = self.args = kernel.new_args()
         self._given = args.given_scale

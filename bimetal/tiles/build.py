@@ -135,6 +135,8 @@ class Build:
             yield (tile.teams, tile.multicast, tile.store_buffers) == (1, 1, 0), "it has fields that only wgmma takes"
             yield tile.m == self.computed_m, "m must be a multiple of 16 x warps_m"
             yield self.threads * 16 % (8 * tile.k) == 0, "its threads must copy a multiple of 8 rows at once"
+            is_widened = target.widens_fp8 and self.variant.mode != "int8"
+            yield not is_widened or self.sum_registers <= 32, "FP8 on this chip's mma loop takes 32 sums a thread"
             yield tile.stages >= 2 or target.vendor == "amd", "NVIDIA needs 2 or more stages"
             yield tile.stages <= 2 or target.vendor == "nvidia", "AMD takes 1 or 2 stages"
         registers = self.sum_registers + self.partial_sets * self.partial_registers

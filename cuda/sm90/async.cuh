@@ -50,9 +50,9 @@ class Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
-  // Holds the phase open until this thread's start_copy_to_shared() calls have landed.
-  BIMETAL_INLINE void include_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  // One arrival, made when this thread's start_copy_to_shared() calls have landed.
+  BIMETAL_INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
   // One arrival for the accesses of a whole warp.
   BIMETAL_INLINE void arrive_as_warp() {

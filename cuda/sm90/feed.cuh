@@ -75,11 +75,14 @@ BIMETAL_INLINE void feed_operands(const GemmArgs& args, BlockMemory& shared) {
   allow_next_kernel();  // any earlier, its prefetch would only queue ahead of these loads
 }
 
+// Each lane arrives for its copies, and each warp for its plain stores.
+constexpr int kScaleArrivals = kScaleWarps * (kWarpSize + 1);
+
 BIMETAL_INLINE void feed_scales(const GemmArgs& args, BlockMemory& shared, int warp) {
   constexpr int kThreads = kScaleWarps * kWarpSize;
   const int thread = warp * kWarpSize + lane_index();
   const auto publish = [](Barrier& filled) {
-    filled.include_copies();
+    filled.arrive_after_copies();
     filled.arrive_as_warp();
   };
   Ring<kStages>::Cursor stage;

@@ -30,8 +30,8 @@ class Pipeline {
       shared.stage_ring.init(1, (kTileWarps + (kHasZeroPoint ? kScaleWarps : 0)) * kMulticast);
       Barrier::publish_inits();
     } else if (warp_ == 1 && elect_one()) {
-      shared.coefficient_ring.init(kScaleWarps, kTileWarps);
-      if (kHasBlockScales) shared.window_ring.init(kScaleWarps, kTileWarps);
+      shared.coefficient_ring.init(kScaleArrivals, kTileWarps);
+      if (kHasBlockScales) shared.window_ring.init(kScaleArrivals, kTileWarps);
       if (kTeams > 1)
         for (Barrier& turn : shared.turns) turn.init(kTileWarps);
       if (kCanSplitK)

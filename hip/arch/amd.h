@@ -46,6 +46,12 @@ BIMETAL_INLINE u32 exchange_lanes(u32 value, int lane_mask) {
   return __builtin_amdgcn_ds_bpermute((lane_index() ^ lane_mask) * 4, value);
 }
 
+BIMETAL_INLINE u32 largest_in_warp(u32 value) {
+#pragma unroll
+  for (int mask = 1; mask < kWarpSize; mask *= 2) value = greater(value, exchange_lanes(value, mask));
+  return value;
+}
+
 // Blocks are dealt in turn to chiplets that each have their own L2 cache. This numbers each chiplet's consecutively.
 BIMETAL_INLINE int block_in_cache_order(int blocks) {
   const int chiplet = blockIdx.x % kChiplets;

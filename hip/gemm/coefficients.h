@@ -6,7 +6,7 @@
 namespace bimetal {
 
 // One thread's part in bringing coefficients in: `count` of them, `step` apart, to every kToStep-th float.
-// With wgmma, fp32 ones are still on their way when this returns: see Barrier::include_copies().
+// With wgmma, fp32 ones are still on their way when this returns: see Barrier::arrive_after_copies().
 template <int kToStep, int kInFlight>
 BIMETAL_INLINE void gather(const Coefficients& from, i64 offset, i64 step, int count, float* to) {
 #if BIMETAL_WGMMA
