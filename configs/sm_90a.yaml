@@ -1,7 +1,7 @@
 # wgmma tiles for the H100 and H200. nvidia.yaml adds the mma.sync ones.
 version: 1
 arch: sm_90a
-rates: {multiply_adds: 7250000, load_bytes: 74400, memory_bytes: 3480000, operand_bytes: 163000}
+rates: {multiply_adds: 7250000, load_bytes: 74400, memory_bytes: 3480000, operand_bytes: 155000}
 candidates:
   - tile: {loop: wgmma, m: 16, n: 32, k: 512, warps_m: 4, warps_n: 1, stages: 9}
   - tile: {loop: wgmma, m: 16, n: 48, k: 512, warps_m: 4, warps_n: 1, stages: 6}

@@ -14,7 +14,7 @@ from bimetal.tiles.build import GROUP, Build
 from bimetal.tiles.config import Shape
 
 _LAUNCH_US = 1.9
-_CACHED_SPEEDUP = 3.5  # of tokens, which L2 holds, over weights
+_CACHED_SPEEDUP = 2.7  # of tokens, which L2 holds, over weights
 _BATCH_US, _BLOCK_SCALE_US = 0.015, 0.0095  # what promotion exposes of each batch, and of each weight scale in it
 
 
