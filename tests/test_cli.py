@@ -120,6 +120,9 @@ def test_demo_offline_does_not_retry_and_uses_generated_data(no_gpu, capsys, mon
     def no_network(*_, **__):
         raise socket.gaierror("no network")
 
+    from huggingface_hub import close_session
+
+    close_session()  # an earlier test's open connection would need no name look-up
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
     monkeypatch.setattr(socket, "getaddrinfo", no_network)
     monkeypatch.setattr("time.sleep", waits.append)

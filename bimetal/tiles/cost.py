@@ -1,6 +1,7 @@
 """The cost model: about how many microseconds a build takes on a shape. Only the order of its answers matters.
 
-The constants were fitted to timings of every candidate on some 400 shapes, on an H100 and an H200.
+The constants were fitted to timings of every wgmma candidate on some 400 shapes, on an H100 and an H200. Those for the
+mma loop are estimates.
 """
 
 import contextlib
@@ -77,7 +78,8 @@ def _time_per_k(build: Build, split_k: int, rates: Rates) -> float:
     load = (tile.m / tile.cluster_n / _CACHED_SPEEDUP + tile.n / tile.cluster_m) / rates.load_bytes
     if build.is_wgmma and build.blocks_per_processor > 1 and split_k == 1:
         load *= 1.37  # some SMs get two of these blocks while others get none
-    return _overlapped(4, multiply, load)
+    # On the mma loop the same warps load and multiply, so the two overlap less.
+    return _overlapped(4 if build.is_wgmma else 2, multiply, load)
 
 
 def estimate(build: Build, shape: Shape, split_k: int, rates: Rates) -> float:
