@@ -12,10 +12,10 @@ import bimetal
 from bimetal.backends.kernels import load_kernel
 from bimetal.backends.selector import require_gpu
 from bimetal.cli.check_cases import Inputs, all_cases
-from bimetal.cli.parallel import compile_each
 from bimetal.ops.catalog import all_kernels, gemm_builds
 from bimetal.ops.gemm_plan import run_gemm
 from bimetal.ops.gemm_problem import Operands, Options
+from bimetal.parallel import compile_each
 from tests.support import (
     EPILOGUES,
     FP8,

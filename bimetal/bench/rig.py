@@ -2,9 +2,7 @@
 
 import contextlib
 import gc
-import os
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +12,7 @@ from bimetal.backends.errors import BackendError
 from bimetal.backends.kernels import Kernel
 from bimetal.backends.selector import require_gpu
 from bimetal.backends.targets import Target
-from bimetal.bench.progress import progress
+from bimetal.parallel import compile_each
 from bimetal.tiles.config import MODES, Shape, Variant
 from bimetal.tiles.selection import select_tile
 
@@ -91,13 +89,7 @@ class Rig:
             with contextlib.suppress(BackendError):  # the call that needs it will report this
                 kernel.compile(self.target)
 
-        distinct = list(dict.fromkeys(kernels))
-        pool = ThreadPoolExecutor(os.cpu_count())
-        try:
-            for job in progress([pool.submit(compile_one, kernel) for kernel in distinct], "compiling"):
-                job.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        compile_each(compile_one, list(dict.fromkeys(kernels)), None)
 
     def compile_for(self, shapes: Iterable[Shape], variants: Iterable[Variant]) -> None:
         shapes = list(shapes)

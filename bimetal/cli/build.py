@@ -10,8 +10,8 @@ from bimetal.backends.selector import best_device, find_gpu
 from bimetal.backends.targets import AMD_TARGETS, Target, find_target
 from bimetal.cli.build_report import resource_table
 from bimetal.cli.options import positive
-from bimetal.cli.parallel import compile_each
 from bimetal.ops.catalog import all_kernels
+from bimetal.parallel import compile_each
 from bimetal.tiles.config import MODES
 
 

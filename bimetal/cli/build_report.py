@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 
 from bimetal.backends.hsaco import KernelInfo, read_code_object
 from bimetal.backends.targets import KIB, Target
-from bimetal.cli.parallel import compile_each
 from bimetal.ops.catalog import gemm_builds
+from bimetal.parallel import compile_each
 from bimetal.tiles.build import Build
 from bimetal.tiles.cost import ceil_div
 

@@ -21,8 +21,8 @@ from bimetal.backends.kernels import Kernel, load_kernel
 from bimetal.backends.selector import require_gpu
 from bimetal.cli.check_cases import Case, Inputs, all_cases
 from bimetal.cli.options import positive
-from bimetal.cli.parallel import compile_each
 from bimetal.ops.catalog import all_kernels
+from bimetal.parallel import compile_each
 
 _FAULTS_SHOWN = 5  # in each group
 _LINES_SHOWN = 8  # of each fault

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from bimetal.compat.names import calling
 from bimetal.ops.aiter import gemm_a8w8_asm
 from bimetal.ops.gemm import gemm
 from bimetal.ops.gemm_shuffled import gemm_shuffled
+from bimetal.ops.renaming import calling
 from bimetal.ops.shuffle import shuffle_weight
 
 __all__ = ["gemm_a8w8", "gemm_a8w8_asm", "gemm_a8w8_blockscale", "gemm_a8w8_bpreshuffle", "shuffle_weight"]

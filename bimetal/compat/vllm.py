@@ -5,10 +5,10 @@ from torch import Tensor
 
 from bimetal.backends.cpu import LARGEST
 from bimetal.backends.selector import find_gpu
-from bimetal.compat.names import calling
 from bimetal.ops.checks import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, check_dtype, check_tensor, shape_error
 from bimetal.ops.gemm import gemm
 from bimetal.ops.quantize import quantize, quantize_asymmetric
+from bimetal.ops.renaming import calling
 from bimetal.ops.zero_point import quantize_with_zero_point
 from bimetal.tiles.build import GROUP
 

@@ -1,6 +1,5 @@
 """The ops that are a layer's whole work: linear and conv1x1."""
 
-import re
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +9,10 @@ from bimetal.ops.gemm import gemm
 from bimetal.ops.gemm_problem import Operands, Options, describe
 from bimetal.ops.plans import library, needs_dispatcher, plans, signature
 from bimetal.ops.quantize import quantize, scale_shape
+from bimetal.ops.renaming import calling
 from bimetal.tiles.build import GROUP
+
+_NAMES = {"a": "x", "b": "weight", "a_scale": "input_scale", "b_scale": "weight_scale", "out_scale": "output_scale"}
 
 
 def linear(
@@ -54,17 +56,9 @@ def _check(x: Tensor, weight: Tensor, weight_scale: Any, bias: Any, activation: 
     # Expanded from one element, these stand in for the quantizer's results at no cost.
     q = x.new_empty((), dtype=weight.dtype).expand(x.shape)
     scale = x.new_empty(()).expand(scale_shape(x, granularity)) if input_scale is None else input_scale
-    try:
-        describe(Operands(q, weight, scale, weight_scale, bias, None, None, None, 1, 0), Options(x.dtype, activation))
-    except (TypeError, ValueError) as error:
-        raise _renamed(error, a="x", b="weight", a_scale="input_scale", b_scale="weight_scale") from None
+    operands = Operands(q, weight, scale, weight_scale, bias, None, None, None, 1, 0)
+    calling(_NAMES, describe, operands, Options(x.dtype, activation))
     return granularity
-
-
-def _renamed(error: Exception, **names: str) -> Exception:
-    """One of gemm's errors, with the caller's names for its arguments."""
-    pattern = r"\b[ab]_scale\b|\bout_scale\b|\b[ab](?= is | was | has |'s)"
-    return type(error)(re.sub(pattern, lambda word: names.get(word[0], word[0]), str(error)))
 
 
 def conv1x1(
@@ -90,20 +84,8 @@ def conv1x1(
     if not isinstance(output_scale, Tensor):
         check_number("output_scale", output_scale, "a tensor or a number")
     pixels, rows = x.permute(0, 2, 3, 1), weight.flatten(1)
-    try:
-        result = gemm(
-            pixels,
-            rows,
-            input_scale,
-            weight_scale,
-            bias,
-            out_dtype=x.dtype,
-            activation=activation,
-            out_scale=output_scale,
-        )
-    except (TypeError, ValueError) as error:
-        names = {"a_scale": "input_scale", "b_scale": "weight_scale", "out_scale": "output_scale"}
-        raise _renamed(error, a="x", b="weight", **names) from None
+    epilogue = {"out_dtype": x.dtype, "activation": activation, "out_scale": output_scale}
+    result = calling(_NAMES, gemm, pixels, rows, input_scale, weight_scale, bias, **epilogue)
     return result.permute(0, 3, 1, 2)
 
 

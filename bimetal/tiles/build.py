@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from bimetal.backends.cpu import GROUP as GROUP
 from bimetal.backends.kernel_args import dtype_name, enumerator
 from bimetal.backends.kernels import Kernel
 from bimetal.backends.targets import KIB, Target
 from bimetal.tiles.config import TileConfig, Variant
 
-GROUP = 128
 _LARGEST_CLUSTER = 8
 Epilogue = Literal["plain", "activated", "general"]  # see hip/gemm/config.h
 _SPARE_REGISTERS = 72  # what a thread needs besides its sums, at the epilogue's peak
@@ -71,6 +71,11 @@ class Build:
         return 2 if self.is_wgmma and batches > 1 and self.sum_registers + 2 * self.partial_registers <= 192 else 1
 
     @cached_property
+    def scale_span(self) -> int:
+        """How many adjacent columns of a warp always share a block scale."""
+        return math.gcd(self.warp_n, GROUP)
+
+    @cached_property
     def window_groups(self) -> int:
         """How many groups' block scales are loaded at once. A short tile uses them up sooner."""
         return 8 if not self.is_wgmma or self.tile.m > 128 else 16 if self.tile.m > 32 else 32
@@ -86,7 +91,7 @@ class Build:
         coefficients = 4 * (self.computed_m + 2 * tile.n) + 32
         if summation == "zero_point":
             coefficients += 4 * (self.computed_m + tile.n)
-        spans = -(-tile.n // math.gcd(self.warp_n, GROUP) // 4) * 4
+        spans = -(-tile.n // self.scale_span // 4) * 4
         window = 4 * self.window_groups * (tile.m + spans) + 128 if summation == "block" else 16
         size = tile.stages * self.stage_bytes + tile.teams * coefficients + window + 16
         if self.is_wgmma:

@@ -72,7 +72,7 @@ def _time_per_k(build: Build, split_k: int, rates: Rates) -> float:
     tile, area = build.tile, build.computed_m * build.tile.n
     multiply = max(area / rates.multiply_adds, area * (1 / 64 + 1 / build.warp_n) / rates.operand_bytes)
     if build.promotes:
-        scales = build.warp_n // math.gcd(build.warp_n, GROUP) if build.variant.summation == "block" else 0
+        scales = build.warp_n // build.scale_span if build.variant.summation == "block" else 0
         batches = build.computed_m // (16 * tile.warps_m) / GROUP
         multiply += batches * (_BATCH_US / build.partial_sets + scales * _BLOCK_SCALE_US)
     load = (tile.m / tile.cluster_n / _CACHED_SPEEDUP + tile.n / tile.cluster_m) / rates.load_bytes

@@ -1,11 +1,13 @@
-"""Errors that name arguments as the caller's library does."""
+"""Errors that name arguments as the caller knows them, for calls that are made of other ops."""
 
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
-_ARGUMENT = re.compile(r"\b(?:[ab]_scale|a_zero_point|out_dtype)\b|\b[abx](?= is | was | has |'s)|(?<=as in )a\b")
+_ARGUMENT = re.compile(
+    r"\b(?:[ab]_scale|a_zero_point|out_scale|out_dtype)\b|\b[abx](?= is | was | has |'s)|(?<=as in )a\b"
+)
 
 
 def calling(names: dict[str, str], op: Callable[..., _Result], *arguments: Any, **keywords: Any) -> _Result:
