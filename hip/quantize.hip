@@ -8,13 +8,20 @@ namespace {
 
 constexpr DType kInputType = DType::BIMETAL_INPUT_TYPE;
 constexpr int kWidth = BIMETAL_WIDTH;  // adjacent elements per access; 1 allows any strides and alignment
-constexpr int kHeldRuns = 4;           // per thread, kept in registers between measuring and rounding
 constexpr int kMaxThreads = 512;
 
 // What a model runs before each layer is a segment's own scale. A build for that and one output type is straight code,
 // and a few tokens take only as long as their instructions take to fetch.
 constexpr DType kOnlyType = DType::BIMETAL_ONLY_TYPE;
 constexpr bool kIsGeneral = kOnlyType == DType::kFloat32;
+
+// A thread has so little of a group that finding its share would take longer than rounding it. So a build for whole
+// groups knows their shape, and that a team is the 8 threads that read a cache line between them.
+constexpr bool kOnlyGroups = BIMETAL_ONLY_GROUPS;
+constexpr int kGroupCols = 128, kGroupTeamShift = 3;
+
+// Per thread, kept in registers between measuring and rounding.
+constexpr int kHeldRuns = kOnlyGroups ? kGroupCols / kWidth >> kGroupTeamShift : 4;
 
 using Input = Either<kInputType == DType::kFloat32, float, Either<kInputType == DType::kBfloat16, Bfloat16, Float16>>;
 constexpr bool kInPairs = sizeof(Input) == 2 && kWidth > 1;  // two elements to a word
@@ -24,7 +31,21 @@ using Run =
 // Occupancy hides each block's wait between loading and storing. The other builds need more registers.
 constexpr int kBlocksPerSm = !kConvertsToE4m3fn || sizeof(Run) > 16 ? 1 : kIsGeneral ? 2 : 3;
 
-BIMETAL_INLINE float element(const Run& run, int i) { return to_float(bit_cast<Pack<Input, kWidth>>(run).at[i]); }
+// Replaces the arguments that this build knows by constants, for the compiler to fold.
+BIMETAL_INLINE QuantizeArgs specialised(QuantizeArgs args) {
+  if (!kIsGeneral) args.source = ScaleSource::kSegment, args.q_dtype = kOnlyType;
+  if (kOnlyGroups) {
+    args.segment_rows = 1, args.segment_cols = kGroupCols;
+    args.team_shift = args.team_width_shift = kGroupTeamShift;
+  }
+  return args;
+}
+
+BIMETAL_INLINE float element(const Run& run, int i) {
+  // Left to itself, the compiler shifts an upper half down and up again.
+  if (kInPairs && kInputType == DType::kBfloat16 && i % 2) return bit_cast<float>(run.at[i / 2] & 0xffff0000);
+  return to_float(bit_cast<Pack<Input, kWidth>>(run).at[i]);
+}
 
 // One thread's runs. They lie along the row of a segment that has one, and otherwise down its rows.
 struct Share {
@@ -45,7 +66,7 @@ struct Share {
     q = args.q + (i64(first.row) * args.cols + first.col);
     if (args.segment_rows == 1) {
       q_step = kWidth << args.team_shift, x_step = q_step * col_stride;
-      runs = ((runs_across - 1 - run) >> args.team_shift) + 1;
+      runs = kOnlyGroups ? kHeldRuns : ((runs_across - 1 - run) >> args.team_shift) + 1;
     } else {
       q_step = i64(args.cols) << height_shift, x_step = args.row_stride << height_shift;
       runs = run < runs_across ? ((rows - 1 - row) >> height_shift) + 1 : 0;
@@ -90,7 +111,8 @@ BIMETAL_INLINE u32 largest_magnitude(const Run (&batch)[kHeldRuns]) { return lar
 // A team is a power-of-two part of a warp, or the whole block.
 BIMETAL_INLINE float largest_in_team(u32 bits, int team_threads, u32* warp_bits) {
   if (team_threads <= kWarpSize) {
-#pragma unroll 1
+    constexpr int kUnrolled = kOnlyGroups ? kGroupTeamShift : 1;
+#pragma unroll kUnrolled
     for (int mask = 1; mask < team_threads; mask *= 2) bits = greater(bits, exchange_lanes(bits, mask));
     return bit_cast<float>(bits);
   }
@@ -151,9 +173,10 @@ BIMETAL_INLINE void write(const Share& share, Run (&held)[kHeldRuns], float scal
 
 }  // namespace
 
-extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quantize(const QuantizeArgs args) {
+extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quantize(const QuantizeArgs given) {
   __shared__ u32 warp_bits[2][kMaxThreads / kWarpSize];
-  const ScaleSource source = kIsGeneral ? args.source : ScaleSource::kSegment;
+  const QuantizeArgs args = specialised(given);
+  const ScaleSource source = args.source;
   allow_next_kernel();
   const int team_threads = 1 << args.team_shift;
   const u32 thread = threadIdx.x & (team_threads - 1);
@@ -214,6 +237,5 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quan
 
   if (is_spare) return;
   if (has_zero_point) return write<i8, true>(share, held, scale, zero_point, !is_given);
-  visit_byte_type(kIsGeneral ? args.q_dtype : kOnlyType,
-                  [&](auto type) { write<decltype(type), false>(share, held, scale, 0, !is_given); });
+  visit_byte_type(args.q_dtype, [&](auto type) { write<decltype(type), false>(share, held, scale, 0, !is_given); });
 }

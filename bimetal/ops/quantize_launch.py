@@ -1,5 +1,6 @@
 """A quantizer on a GPU: how its segments are dealt to threads, and its packed arguments."""
 
+import itertools
 import threading
 
 import torch
@@ -11,26 +12,29 @@ from bimetal.backends.kernel_args import dtype_code, dtype_name, enum_value, enu
 from bimetal.backends.kernels import Kernel, load_kernel
 from bimetal.backends.targets import Target
 from bimetal.ops.checks import FLOAT_TYPES
+from bimetal.tiles.build import GROUP
 from bimetal.tiles.cost import ceil_div
 
 _WIDE = 8  # elements per access, where alignment allows
 _HELD_RUNS = 4  # as in hip/quantize.hip
 _MAX_THREADS, _SMALL_TEAMS_BLOCK = 512, 128
-_LINE_THREADS = 8  # read a whole cache line between them
+_LINE_THREADS = 8  # read a whole cache line between them; the build for groups takes this for a team
 _PIECE = 8192  # elements
 
 
-def quantize_kernel(input_type: torch.dtype, width: int, only_type: torch.dtype | None = None) -> Kernel:
-    """With `only_type`, a quicker build for that output and each segment's own scale."""
+def quantize_kernel(
+    input_type: torch.dtype, width: int, only_type: torch.dtype | None = None, only_groups: bool = False
+) -> Kernel:
+    """With `only_type`, a quicker build for that output and each segment's own scale. `only_groups` narrows it further."""
     types = {"INPUT_TYPE": input_type, "ONLY_TYPE": only_type or torch.float32}
     macros = [(name, enumerator(dtype_name(dtype))) for name, dtype in types.items()]
-    return Kernel("quantize", "QuantizeArgs", (*macros, ("WIDTH", width)))
+    return Kernel("quantize", "QuantizeArgs", (*macros, ("ONLY_GROUPS", int(only_groups)), ("WIDTH", width)))
 
 
 def quantize_kernels(target: Target) -> list[Kernel]:
-    general = [quantize_kernel(input_type, width) for input_type in FLOAT_TYPES for width in (_WIDE, 1)]
-    outputs = (torch.int8, *target.fp8_types)
-    return general + [quantize_kernel(input_type, _WIDE, output) for input_type in FLOAT_TYPES for output in outputs]
+    general = itertools.product(FLOAT_TYPES, (_WIDE, 1))
+    quick = itertools.product(FLOAT_TYPES, [_WIDE], (torch.int8, *target.fp8_types), (False, True))
+    return [quantize_kernel(*fields) for fields in (*general, *quick)]
 
 
 def _log2_up(count: int) -> int:
@@ -59,7 +63,8 @@ class QuantizeLaunch:
         (rows, cols), (row_stride, col_stride) = size, strides
         is_aligned = col_stride == 1 and (cols | row_stride) % _WIDE == 0 and x.data_ptr() % 16 == 0
         is_usual = is_aligned and source == "segment" and dtype in (torch.int8, *gpu.target.fp8_types)
-        kernel = quantize_kernel(x.dtype, width := _WIDE if is_aligned else 1, dtype if is_usual else None)
+        only_groups = is_usual and segment == (1, GROUP) and cols % GROUP == 0
+        kernel = quantize_kernel(x.dtype, width := _WIDE if is_aligned else 1, dtype if is_usual else None, only_groups)
         self._gpu, self._lock = gpu, threading.Lock()
         args = self.args = kernel.new_args()
         self._given = args.given_scale
@@ -76,7 +81,7 @@ class QuantizeLaunch:
         runs_across = ceil_div(min(segment[1], cols), width)
         is_small = rows * cols <= 512 * width * gpu.target.processors
         threads = ceil_div(min(segment[0], rows) * runs_across, 1 if is_small else _HELD_RUNS)
-        threads = max(threads, min(runs_across // 2, _LINE_THREADS))
+        threads = _LINE_THREADS if only_groups else max(threads, min(runs_across // 2, _LINE_THREADS))
         team_shift = _log2_up(min(threads, _MAX_THREADS))
         args.team_width_shift = width_shift = team_shift if segment[0] == 1 else _log2_up(runs_across)
         args.team_shift = team_shift = max(team_shift, width_shift)

@@ -46,15 +46,16 @@ class Pipeline {
   BIMETAL_INLINE void for_each_tile(Compute compute) {
     // 12 warps start with 168 registers each, too few for the widest sums. The feeding warps give theirs up.
     constexpr bool kMovesRegisters = kConsumerWarps == 8 && BIMETAL_BLOCKS_PER_SM == 1 && kSumRegisters > 64;
+    constexpr int kFeedRegisters = kPromotes ? 40 : 56;  // zero points need more, and promotion can use every spare one
     if (warp_ >= kConsumerWarps) {
-      if (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+      if (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kFeedRegisters));
       if (warp_ > kConsumerWarps) {
         feed_scales(args_, shared_, warp_ - kConsumerWarps - 1);
       } else if (elect_one()) {
         feed_operands(args_, shared_);
       }
     } else {
-      if (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+      if (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((3 * 168 - kFeedRegisters) / 2));
       consume(compute);
     }
   }
@@ -62,10 +63,12 @@ class Pipeline {
   BIMETAL_INLINE const TileCoefficients& multiply(const Work& work, Accumulators<Layout>& accumulators) {
     // The turn also keeps a team from waiting on a stage two laps early, when the parity would mislead it.
     if (kTeams > 1) shared_.turns[team()].await(coefficient_.lap ^ (team() == 0));
-    if constexpr (kPromotes) {
-      multiply_and_promote(work, accumulators);
-    } else {
+    if constexpr (!kPromotes) {
       multiply_in_place(work, accumulators);
+    } else if constexpr (kReadsScalesAhead) {
+      multiply_reading_ahead(work, accumulators);
+    } else {
+      multiply_starting_ahead(work, accumulators);
     }
     shared_.coefficient_ring.await_filled(coefficient_);
     return shared_.coefficients[team()];
@@ -84,8 +87,7 @@ class Pipeline {
   // A second set of partial sums, where registers allow, keeps the matrix units busy during promotion.
   static constexpr int kSets = greater(BIMETAL_PARTIAL_SETS, 1);
   static constexpr int kSumRegisters = (kSlabs + (kPromotes ? kSets : 0)) * kSlabValues;
-  // Block scales are read a step early, unless the sums leave no registers to keep them in. Then they are read behind
-  // the step's first wgmma. Either choice costs 10% where the other belongs.
+  // Block scales are read a step early, unless a second slab's sums leave no registers to keep them in.
   static constexpr bool kReadsScalesAhead = kSlabs == 1;
 
   BIMETAL_INLINE int team() const { return kTeams > 1 ? warp_ / kTileWarps : 0; }
@@ -117,13 +119,12 @@ class Pipeline {
     Descriptor<true> tokens;
     Descriptor<!kShuffleRows, kShuffleRows ? kTileN * 16 : 16> weights;
 
-    // One group of K for one slab, or some of its 16-byte chunks.
-    template <int kFirstChunk = 0, int kEndChunk = 8>
+    // One group of K for one slab, two 16-byte chunks at a time.
     BIMETAL_INLINE void issue(Sum* sums, int group, int slab, bool accumulate) const {
       const auto rows = tokens.advanced(group * kTileM + slab * 64, kGroupK);
       const auto cols = weights.advanced(group * kTileN, kGroupK);
 #pragma unroll
-      for (int chunk = kFirstChunk; chunk < kEndChunk; chunk += 2)
+      for (int chunk = 0; chunk < kGroupK / 16; chunk += 2)
         wgmma(sums, rows.at_chunk(chunk), cols.at_chunk(chunk), accumulate || chunk > 0);
     }
   };
@@ -178,46 +179,77 @@ class Pipeline {
     return scales;
   }
 
-  // While one warpgroup promotes, only the other's batch keeps the matrix units busy. So the next step's stage and
-  // scales are fetched while this warpgroup's own batch runs, and nothing but the promotion lies between its batches.
-  BIMETAL_INLINE void multiply_and_promote(const Work& work, Accumulators<Layout>& accumulators) {
-    Sum partials[kSets][kSlabValues];
+  BIMETAL_INLINE void await_window() {
+    if (kHasBlockScales) shared_.window_ring.await_filled(window_);
+  }
+
+  // This needs no fence against the copy engine, since promotions have used every scale that matters by now.
+  BIMETAL_INLINE void release_window() {
+    if (!kHasBlockScales) return;
+    shared_.window_ring.emptied[window_.slot].arrive();
+    window_.advance();
+  }
+
+  using Partials = Sum[kSets][kSlabValues];
+
+  static BIMETAL_INLINE void start_batch(const Operands& operands, Partials& partials, int batch) {
+    Sum* sums = partials[batch % kSets];
+    pin_sums(sums);
+    begin_wgmma_batch();
+    operands.issue(sums, batch / kSlabs, batch % kSlabs, false);
+    end_wgmma_batch();
+  }
+
+  // While one warpgroup promotes, only the other's batch keeps the matrix units busy, with a few cycles to spare. So
+  // nothing but the promotion may lie between a warpgroup's batches. These two loops each hide the rest behind a batch,
+  // and either costs up to 10% where the other belongs.
+  BIMETAL_INLINE void multiply_reading_ahead(const Work& work, Accumulators<Layout>& accumulators) {
+    Partials partials;
     Operands operands = current_operands();
     accumulators.clear();
     shared_.stage_ring.await_filled(stage_);
     int steps_left = work.steps, group = groups_before(work);
 #pragma unroll 1
     do {
-      if (kHasBlockScales) shared_.window_ring.await_filled(window_);
+      await_window();
       const int end = lesser(group + steps_left * kGroupsPerStep, kHasBlockScales ? kWindowGroups : 1 << 30);
-      StepScales scales;
-      if (kReadsScalesAhead) scales = step_scales(work, group);
+      StepScales scales = step_scales(work, group);
 #pragma unroll 1
       do {
         promote_step(work, accumulators, partials, operands, scales, group, --steps_left > 0);
       } while ((group += kGroupsPerStep) < end);
-      if (kHasBlockScales) {
-        order_before_copy_engine();
-        shared_.window_ring.emptied[window_.slot].arrive();
-        window_.advance();
-        group = 0;
-      }
+      release_window();
+      group = 0;
     } while (kHasBlockScales && steps_left > 0);
   }
 
-  BIMETAL_INLINE void promote_step(const Work& work, Accumulators<Layout>& accumulators,
-                                   Sum (&partials)[kSets][kSlabValues], Operands& operands, StepScales& scales,
-                                   u32 group, bool has_next) {
+  // Here a step's first batch starts before the step does, and covers the loop's branch and a change of window too.
+  BIMETAL_INLINE void multiply_starting_ahead(const Work& work, Accumulators<Layout>& accumulators) {
+    Partials partials;
+    Operands operands = current_operands();
+    shared_.stage_ring.await_filled(stage_);
+    start_batch(operands, partials, 0);
+    accumulators.clear();
+    await_window();
+    u32 group = groups_before(work);
+#pragma unroll 1
+    for (int steps_left = work.steps;; group += kGroupsPerStep) {
+      if (kHasBlockScales && rarely(group == kWindowGroups)) {
+        release_window();
+        await_window();
+        group = 0;
+      }
+      StepScales scales;
+      promote_step(work, accumulators, partials, operands, scales, group, --steps_left > 0);
+      if (steps_left <= 0) break;
+      start_batch(operands, partials, 0);
+    }
+    release_window();
+  }
+
+  BIMETAL_INLINE void promote_step(const Work& work, Accumulators<Layout>& accumulators, Partials& partials,
+                                   Operands& operands, StepScales& scales, u32 group, bool has_next) {
     constexpr int kBatches = kGroupsPerStep * kSlabs;
-    const auto start = [&](int batch) {
-      Sum* sums = partials[batch % kSets];
-      pin_sums(sums);
-      begin_wgmma_batch();
-      operands.issue<0, 2>(sums, batch / kSlabs, batch % kSlabs, false);
-      if (!kReadsScalesAhead && batch == 0) scales = step_scales(work, group);
-      operands.issue<2, 8>(sums, batch / kSlabs, batch % kSlabs, false);
-      end_wgmma_batch();
-    };
     Accumulators<Layout>::Factors factors[kGroupsPerStep][Layout::kPatches];
     const auto make_factors = [&] {
 #pragma unroll
@@ -232,9 +264,9 @@ class Pipeline {
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
       const bool runs_ahead = kSets > 1 && batch + 1 < kBatches;
-      if (kSets == 1 || batch == 0) start(batch);
-      if (runs_ahead) start(batch + 1);
-      if (kReadsScalesAhead && batch == 0) scales = step_scales(work, (group + kGroupsPerStep) % kWindowGroups);
+      if (batch == 0 ? kReadsScalesAhead : kSets == 1) start_batch(operands, partials, batch);
+      if (runs_ahead) start_batch(operands, partials, batch + 1);
+      if (batch == 0) scales = step_scales(work, kReadsScalesAhead ? (group + kGroupsPerStep) % kWindowGroups : group);
       if (!kReadsScalesAhead && batch == 0) make_factors();
       if (batch + 1 == kBatches) {
         stage_.advance();

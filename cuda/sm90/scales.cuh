@@ -26,7 +26,7 @@ class alignas(kHasBlockScales ? 8 * kWindowGroups * sizeof(float) : 4) ScaleWind
   // For scales whose type, order or alignment the copy engine cannot take.
   template <int kThreads>
   BIMETAL_INLINE void load_elements(const GemmArgs& args, const Work& work, int first_group, u32 thread) {
-    constexpr int kRowsAtOnce = kThreads / kWindowGroups, kRowStep = 24;
+    constexpr int kRowsAtOnce = kThreads / kWindowGroups, kRowStep = 24;  // a multiple of 8, to keep one swizzle
     static_assert(kRowsAtOnce >= kBlocks && kRowStep % kRowsAtOnce == 0);
     const int own_group = thread % kWindowGroups, own_row = thread / kWindowGroups;
     const int group = first_group + own_group, block = first_block(work) + own_row;
@@ -84,6 +84,7 @@ class alignas(kHasBlockScales ? 8 * kWindowGroups * sizeof(float) : 4) ScaleWind
     return row * kWindowGroups + (group ^ row * kWindowGroups / 32 % (kWindowGroups / 4) * 4);
   }
 
+  // read() may load, and then drop, one block past the tile's last.
   float a_[kHasBlockScales ? kTileM * kWindowGroups : 1], b_[kHasBlockScales ? (kBlocks + 1) * kWindowGroups : 1];
 };
 
