@@ -90,9 +90,9 @@ def launch_gemm(build, device):
 
 
 def launch_quantizers(device):
-    """Wide and narrow accesses, and rows that are too long to hold in registers."""
-    for shape, kind in (((130, 136), torch.bfloat16), ((3, 133), torch.float32), ((2, 20008), torch.bfloat16)):
-        x = activations(*shape, kind=kind)
+    """Wide and narrow accesses, whole groups, and rows that are too long to hold in registers."""
+    for shape in ((130, 136), (3, 133), (3, 384), (2, 20008)):
+        x = activations(*shape, kind=torch.float32 if shape[1] % 8 else torch.bfloat16)
         for granularity, dtype in zip(GRANULARITIES, (torch.int8, torch.int8, FP8, FP8), strict=True):
             q, scale = expected(x, dtype, granularity)
             assert_same_bits(bimetal.quantize(x.to(device), dtype, granularity)[0], q)

@@ -72,6 +72,16 @@ def test_input_types(backend, kind):
     assert_quantizes(activations(33, 1024, kind=kind, device=backend.device), torch.int8, "token")
 
 
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(1, 128), (37, 384)])
+def test_whole_groups(backend, kind, shape):
+    """These have a build of their own."""
+    x = activations(*shape, kind=kind, device=backend.device)
+    x[-1, -128:] *= 1e-30
+    for view, out in ((x, FP8), (embedded(x, pad=8), torch.int8)):
+        assert_quantizes(view, out, "group")
+
+
 @pytest.mark.parametrize("magnitude", [1e-33, 1e-15, 1e19, 1e35])
 def test_scales_near_the_ends_of_float32(backend, magnitude):
     assert_quantizes(activations(33, 256, kind=torch.float32, device=backend.device) * magnitude, FP8, "token")
