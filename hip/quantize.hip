@@ -173,9 +173,9 @@ BIMETAL_INLINE void write(const Share& share, Run (&held)[kHeldRuns], float scal
 
 }  // namespace
 
-extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quantize(const QuantizeArgs given) {
+extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quantize(const QuantizeArgs passed) {
   __shared__ u32 warp_bits[2][kMaxThreads / kWarpSize];
-  const QuantizeArgs args = specialised(given);
+  const QuantizeArgs args = specialised(passed);
   const ScaleSource source = args.source;
   allow_next_kernel();
   const int team_threads = 1 << args.team_shift;

@@ -8,7 +8,7 @@ from torch import Tensor
 from bimetal.backends import cpu
 from bimetal.bench.rig import Rig
 from bimetal.tiles.build import GROUP
-from bimetal.tiles.cost import ceil_div
+from bimetal.tiles.rounding import ceil_div
 
 COLD_BYTES = 256 << 20  # several times an L2 cache
 MAX_COPIES = 512  # bounds a graph's size; a weight under 512 KiB gets fewer cold bytes

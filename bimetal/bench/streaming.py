@@ -17,7 +17,7 @@ from bimetal.bench.progress import progress
 from bimetal.bench.rig import Rig
 from bimetal.bench.settings import Record, Settings
 from bimetal.tiles.build import GROUP
-from bimetal.tiles.cost import ceil_div
+from bimetal.tiles.rounding import ceil_div
 
 _HEAD_DIM = 128
 _TOKENS_PER_SEQUENCE = (1, 64)

@@ -8,7 +8,7 @@ from bimetal.bench.markdown import table
 from bimetal.ops.catalog import gemm_builds
 from bimetal.parallel import compile_each
 from bimetal.tiles.build import Build
-from bimetal.tiles.cost import ceil_div
+from bimetal.tiles.rounding import ceil_div
 
 _SIMDS = 4  # in a CDNA compute unit, and in an RDNA workgroup processor
 

@@ -19,7 +19,7 @@ from bimetal.ops.gemm_problem import Operands, Options
 from bimetal.ops.quantize import GRANULARITIES
 from bimetal.ops.zero_point import quantize_with_zero_point
 from bimetal.tiles.build import GROUP, Build
-from bimetal.tiles.cost import ceil_div
+from bimetal.tiles.rounding import ceil_div
 
 _FILLER = 77  # in an output, and around it, before the call
 _ROUNDING = 2**-6  # covers the order of FP8 sums, approximate activations, and one step of a bfloat16

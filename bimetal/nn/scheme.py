@@ -7,7 +7,7 @@ import torch
 from bimetal.backends.selector import find_gpu
 from bimetal.ops.checks import check_dtype, one_of
 from bimetal.tiles.build import GROUP
-from bimetal.tiles.cost import ceil_div
+from bimetal.tiles.rounding import ceil_div
 
 _INPUTS_FOR_WEIGHTS = {
     "channel": ("token", "tensor", "static"),

@@ -8,7 +8,7 @@ from bimetal.backends.aiter_manifest import AiterGemm
 from bimetal.backends.aiter_objects import load_object
 from bimetal.backends.gpu import Geometry, Gpu
 from bimetal.tiles.aiter import AiterCall
-from bimetal.tiles.cost import ceil_div
+from bimetal.tiles.rounding import ceil_div
 
 
 class AiterLaunch:

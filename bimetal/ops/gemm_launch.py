@@ -15,7 +15,9 @@ from bimetal.ops.gemm_problem import COEFFICIENTS, Operands, Problem
 from bimetal.ops.gemm_tensor_maps import TensorMaps, describe_block_scales, describe_matrices
 from bimetal.ops.plans import BoundedCache
 from bimetal.tiles.build import Epilogue
-from bimetal.tiles.cost import ceil_div, count_blocks, count_tiles
+from bimetal.tiles.cost import PREFETCH_BYTES
+from bimetal.tiles.counts import count_blocks, count_tiles
+from bimetal.tiles.rounding import ceil_div
 from bimetal.tiles.selection import MAX_WORKSPACE_BYTES, select_tile
 
 if TYPE_CHECKING:
@@ -24,7 +26,6 @@ if TYPE_CHECKING:
 Strides = tuple[int, ...]  # of the three dimensions in Problem.sizes
 
 _MAX_SPLIT_TILES = MAX_WORKSPACE_BYTES // (2 * 16 * 16 * 4)
-_PREFETCH_BYTES = 4 << 20  # what memory can deliver in the gap between two kernels
 
 _arrival_counters: BoundedCache[Tensor] = BoundedCache(256)
 
@@ -108,7 +109,7 @@ class GemmLaunch:
             if problem.variant.summation == "block":
                 self._scale_maps = describe_block_scales(cast("NvidiaGpu", gpu), args, build, shape)
             weight_bytes_per_step = min(shape.batch * shape.n * tile.split_k, gpu.target.processors * tile.n) * tile.k
-            args.prefetch_steps = round(_PREFETCH_BYTES / weight_bytes_per_step)
+            args.prefetch_steps = round(PREFETCH_BYTES / weight_bytes_per_step)
         blocks, cluster = count_blocks(build, shape), tile.multicast * tile.split_k if build.is_wgmma else 1
         geometry = Geometry((blocks, 1, 1), (build.threads, 1, 1), build.shared_bytes, cluster, overlaps=True)
         self._launch = load_kernel(build.kernel, gpu).prepare(args, geometry)

@@ -24,7 +24,7 @@ from bimetal.ops.checks import (
 from bimetal.ops.overlap import check_distinct_elements
 from bimetal.tiles.build import GROUP
 from bimetal.tiles.config import Shape, Summation, TileConfig, Variant
-from bimetal.tiles.cost import ceil_div
+from bimetal.tiles.rounding import ceil_div
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")
 OUT_TYPES = (*FLOAT_TYPES, *BYTE_TYPES)

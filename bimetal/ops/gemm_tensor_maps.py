@@ -9,7 +9,7 @@ from bimetal.backends.kernel_args import KernelArgs, dtype_code
 from bimetal.ops.plans import BoundedCache
 from bimetal.tiles.build import GROUP, Build
 from bimetal.tiles.config import Shape
-from bimetal.tiles.cost import ceil_div
+from bimetal.tiles.rounding import ceil_div
 
 if TYPE_CHECKING:
     from bimetal.backends.nvidia import NvidiaGpu

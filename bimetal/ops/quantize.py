@@ -26,7 +26,7 @@ from bimetal.ops.checks import (
 from bimetal.ops.plans import find_plan, keep_plan, needs_dispatcher, register_op
 from bimetal.ops.quantize_launch import QuantizeLaunch, pieces
 from bimetal.tiles.build import GROUP
-from bimetal.tiles.cost import ceil_div
+from bimetal.tiles.rounding import ceil_div
 
 GRANULARITIES = ("tensor", "token", "group", "block")
 _ASYMMETRIC = object()  # in place of a granularity: per token, with zero points

@@ -13,7 +13,7 @@ from bimetal.backends.kernels import Kernel, load_kernel
 from bimetal.backends.targets import Target
 from bimetal.ops.checks import FLOAT_TYPES
 from bimetal.tiles.build import GROUP
-from bimetal.tiles.cost import ceil_div
+from bimetal.tiles.rounding import ceil_div
 
 _WIDE = 8  # elements per access, where alignment allows
 _HELD_RUNS = 4  # as in hip/quantize.hip
@@ -25,16 +25,16 @@ _PIECE = 8192  # elements
 def quantize_kernel(
     input_type: torch.dtype, width: int, only_type: torch.dtype | None = None, only_groups: bool = False
 ) -> Kernel:
-    """With `only_type`, a quicker build for that output and each segment's own scale. `only_groups` narrows it further."""
+    """With `only_type`, a quicker build for that output and each segment's own scale, or only each group's."""
     types = {"INPUT_TYPE": input_type, "ONLY_TYPE": only_type or torch.float32}
     macros = [(name, enumerator(dtype_name(dtype))) for name, dtype in types.items()]
     return Kernel("quantize", "QuantizeArgs", (*macros, ("ONLY_GROUPS", int(only_groups)), ("WIDTH", width)))
 
 
 def quantize_kernels(target: Target) -> list[Kernel]:
-    general = itertools.product(FLOAT_TYPES, (_WIDE, 1))
+    general = [quantize_kernel(input_type, width) for input_type in FLOAT_TYPES for width in (_WIDE, 1)]
     quick = itertools.product(FLOAT_TYPES, [_WIDE], (torch.int8, *target.fp8_types), (False, True))
-    return [quantize_kernel(*fields) for fields in (*general, *quick)]
+    return general + [quantize_kernel(*fields) for fields in quick]
 
 
 def _log2_up(count: int) -> int:

@@ -13,7 +13,7 @@ from bimetal.ops.attention_launch import RngStateLaunch
 from bimetal.ops.checks import MAX_EXTENT, check_integer, check_tensor, one_of, shape_error
 from bimetal.ops.in_place import guarding_writes
 from bimetal.ops.plans import find_plan, keep_plan, needs_dispatcher, register_op
-from bimetal.tiles.cost import ceil_div
+from bimetal.tiles.rounding import ceil_div
 
 _MAX_OFFSET = 2**63 - 1
 

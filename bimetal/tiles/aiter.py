@@ -8,7 +8,7 @@ import torch
 from bimetal.backends.aiter_manifest import AiterGemm, listed_objects
 from bimetal.backends.aiter_objects import ObjectUnavailableError, find_object
 from bimetal.backends.targets import Target
-from bimetal.tiles.cost import ceil_div
+from bimetal.tiles.rounding import ceil_div
 
 WEIGHT_LAYOUT = (32, 16)
 MAX_SPLIT_K = 30

@@ -11,14 +11,11 @@ from bimetal.backends.kernel_args import dtype_name, enumerator
 from bimetal.backends.kernels import Kernel
 from bimetal.backends.targets import KIB, Target
 from bimetal.tiles.config import TileConfig, Variant
+from bimetal.tiles.rounding import round_up
 
 _LARGEST_CLUSTER = 8
 Epilogue = Literal["plain", "activated", "general"]  # see hip/gemm/config.h
 _EPILOGUE_REGISTERS, _LOOP_REGISTERS = 72, 56  # what a thread needs besides its sums, at the peak of each
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -98,10 +95,10 @@ class Build:
         size = tile.stages * self.stage_bytes + tile.teams * coefficients + 32
         scale_row = 4 * self.window_groups if summation == "block" else 0
         if not self.is_wgmma:
-            return _round_up(size + scale_row * (tile.m + _round_up(tile.n // self.scale_span, 4) + 4), 128)
+            return round_up(size + scale_row * (tile.m + round_up(tile.n // self.scale_span, 4) + 4), 128)
         alignment = max(8 * scale_row, 128)  # of the copy engine's swizzle
         stores = self.consumer_warps * tile.store_buffers * 32 * self.patch_cols or (alignment if scale_row else 0)
-        return _round_up(size + stores + 2 * scale_row * (tile.m + 8) + 16 * tile.stages + 192, alignment)
+        return round_up(size + stores + 2 * scale_row * (tile.m + 8) + 16 * tile.stages + 192, alignment)
 
     @cached_property
     def blocks_per_processor(self) -> int:

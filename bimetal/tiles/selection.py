@@ -12,7 +12,10 @@ from typing import TypeVar
 from bimetal.backends.targets import Target
 from bimetal.tiles.build import Build
 from bimetal.tiles.config import LOOPS, Shape, TileConfig, Variant
-from bimetal.tiles.cost import Rates, ceil_div, count_tiles, estimate
+from bimetal.tiles.cost import estimate
+from bimetal.tiles.counts import count_tiles
+from bimetal.tiles.rates import Rates
+from bimetal.tiles.rounding import ceil_div
 from bimetal.tiles.tables import Candidate, tables_for
 
 MAX_WORKSPACE_BYTES = 32 << 20

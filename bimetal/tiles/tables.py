@@ -14,7 +14,7 @@ from bimetal.backends.targets import Target, find_target
 from bimetal.backends.yaml_files import FileError, Section, check_keys, read_yaml, sections, whole_number
 from bimetal.tiles.build import Build
 from bimetal.tiles.config import MODES, Shape, TileConfig, Variant
-from bimetal.tiles.cost import Rates
+from bimetal.tiles.rates import Rates
 
 VERSION = 1
 SHIPPED = PACKAGE_ROOT / "configs"
