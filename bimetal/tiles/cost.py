@@ -11,7 +11,7 @@ from bimetal.tiles.build import GROUP, Build
 from bimetal.tiles.config import Shape
 from bimetal.tiles.counts import count_tiles
 from bimetal.tiles.rates import Rates
-from bimetal.tiles.rounding import ceil_div
+from bimetal.tiles.rounding import ceil_div, round_up
 
 PREFETCH_BYTES = 4 << 20  # of the weight: what memory can deliver in the gap between two kernels
 
@@ -53,6 +53,7 @@ class _WgmmaCost:
         self.build, self.shape, self.split_k, self.rates = build, shape, split_k, rates
         tile, self.processors = build.tile, build.target.processors
         self.blocks = count_tiles(build, shape) * split_k
+        self.k = _slice_length(build, shape, split_k)
         self.wave = _usable_processors(build, split_k)
         resident = min(self.blocks, self.processors)
         self.fill = resident / self.processors
@@ -72,9 +73,11 @@ class _WgmmaCost:
         """In a wave of so many. Its bound is the matrix units, L2, the SM's own loads, or their latency."""
         tile, busy = self.build.tile, blocks / self.processors
         slowdown = _FULL_CHIP_SLOWDOWN * busy / (2 if self.build.variant.mode == "int8" else 1)
-        from_cache = (self.mean_rows / tile.cluster_n + tile.n / tile.cluster_m) * busy
+        # Rows that start inside a cache line cost more, and nearly twice as much if they start inside a sector.
+        straddling = 0.875 + 16 / math.gcd(round_up(self.shape.k, 16), 128)
+        from_cache = (self.mean_rows / tile.cluster_n + tile.n / tile.cluster_m) * straddling * busy
         own_loads = (self.mean_rows + tile.n) * 0.256 * (self.contention + tile.multicast - 1)
-        return _slice_length(self.build, self.shape, self.split_k) * max(
+        return self.k * max(
             self.multiply * (1 + slowdown) + self.stalls,
             max(from_cache, own_loads) / self.rates.load_bytes,
             (_LOAD_LATENCY_US + self.has_blocks * _SCALE_LATENCY_US) / (tile.stages * tile.k),
@@ -99,7 +102,9 @@ class _WgmmaCost:
         if self.split_k == 1:
             return 0
         sums = 14.2 * self.rows * self.build.tile.n / self.rates.load_bytes * (1 - 1 / self.split_k)
-        waits = self.fill * (0.46 if self.split_k == 2 else 0.77) + 1.23 * (self.blocks > self.wave)
+        waits = (
+            self.fill * (0.46 if self.split_k == 2 else 0.77) + 1.23 * (self.blocks > self.wave) + 0.2 * (self.k <= 512)
+        )
         return 0.084 * self.split_k + 0.46 * (self.build.tile.n > 32) + sums + waits
 
     def epilogue(self) -> float:
