@@ -91,7 +91,8 @@ class _WgmmaCost:
             unevenness = 0.147 * self.fill**4 + 0.068 * (self.pairs_up and self.fill > 0.5)
         else:
             unevenness = 0.148 * self.early * (self.early < 1)  # some blocks have a head start
-        return batch * (2 * m + n) * k * (1 + sharing / self.build.tile.cluster_m**2) * (1 + unevenness)
+        contended = (n + min(2 * m, n)) * sharing / self.build.tile.cluster_m**2
+        return batch * (2 * m + n + contended) * k * (1 + unevenness)
 
     def memory(self, traffic: float, blocks: int) -> float:
         """Few blocks do not keep all of memory busy."""
