@@ -18,7 +18,7 @@ PREFETCH_BYTES = 4 << 20  # of the weight: what memory can deliver in the gap be
 _LOAD_LATENCY_US, _SCALE_LATENCY_US = 1.53, 0.21  # which a block's stages must cover
 _STEP_US = 0.069
 _LONE_BATCH_US, _BLOCK_SCALE_US = 0.024, 0.0067  # of a promotion that no warpgroup covers, and of each weight scale
-_FULL_CHIP_SLOWDOWN = 0.144  # of FP8 matrix units, at the power limit; int8 draws half as much
+_FULL_CHIP_SLOWDOWN = 0.144  # of FP8 matrix units, at the power limit; int8 loses half as much
 _PATCH_US = 0.067
 
 
@@ -103,10 +103,9 @@ class _WgmmaCost:
         if self.split_k == 1:
             return 0
         sums = 14.2 * self.rows * self.build.tile.n / self.rates.load_bytes * (1 - 1 / self.split_k)
-        waits = (
-            self.fill * (0.46 if self.split_k == 2 else 0.77) + 1.23 * (self.blocks > self.wave) + 0.2 * (self.k <= 512)
-        )
-        return 0.084 * self.split_k + 0.46 * (self.build.tile.n > 32) + sums + waits
+        fixed = 0.084 * self.split_k + 0.46 * (self.build.tile.n > 32) + 0.2 * (self.k <= 512)
+        waits = self.fill * (0.46 if self.split_k == 2 else 0.77) + 1.23 * (self.blocks > self.wave)
+        return sums + fixed + waits
 
     def epilogue(self) -> float:
         build, tile = self.build, self.build.tile
@@ -118,9 +117,8 @@ class _WgmmaCost:
         whole_waves, last = divmod(self.blocks - 1, self.wave)
         last += 1
         between_tiles = exchange + epilogue * (tile.teams == 1) + 0.8 * self.has_blocks + 1.09 * self.pairs_up
-        whole_wave = _overlapped(
-            5, self.k_loop(self.wave) + between_tiles, self.memory(traffic * self.wave / self.blocks, self.wave)
-        )
+        whole_memory = self.memory(traffic * self.wave / self.blocks, self.wave)
+        whole_wave = _overlapped(5, self.k_loop(self.wave) + between_tiles, whole_memory)
         prefetched = 0.4 * min(traffic, PREFETCH_BYTES) * (self.early == 1)
         last_memory = self.memory(max(traffic * last / self.blocks - prefetched, 0), last)
         last_wave = _overlapped(5, self.k_loop(last) + 0.4 * (1 - self.early), last_memory)
