@@ -1,6 +1,7 @@
 """Every tile that a table lists gives right results, at ragged edges, with and without split-K."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -68,6 +69,21 @@ def test_block_scales_whose_rows_start_on_16_bytes(backend):
                 bimetal.gemm(a, b, *padded, out=out.tensor, config=tile)
                 print(tile, m, n, offset)
                 assert_gemm(out.check(), a, b, *scales, blocks=True)
+
+
+@pytest.mark.needs("fp8", "hardware")
+@pytest.mark.parametrize(("m", "n", "k", "warps_n"), [(128, 64, 256, 1), (128, 128, 128, 2), (256, 32, 128, 1)])
+def test_unlisted_tiles_of_several_slabs(backend, m, n, k, warps_n):
+    """These have two sets of partial sums, or several groups to a step, which no listed one has."""
+    if not backend.gpu.target.is_hopper:
+        pytest.skip("needs a Hopper GPU")
+    for make, split_k in itertools.product((random_problem, random_block_problem), (1, 3)):
+        tile = bimetal.TileConfig("wgmma", m, n, k, 4, warps_n, stages=4, split_k=split_k)
+        problem = make(m + 5, 2 * n + 32, 2560, FP8, backend.device)
+        out = Guarded((m + 5, 2 * n + 32), torch.bfloat16, backend.device)
+        with with_processors(backend.gpu, 2):
+            bimetal.gemm(*problem, out=out.tensor, config=tile)
+        assert_gemm(out.check(), *problem, blocks=make is random_block_problem)
 
 
 def test_zero_points_into_int8(backend):
