@@ -8,7 +8,7 @@ from bimetal.bench.markdown import table
 from bimetal.ops.catalog import gemm_builds
 from bimetal.parallel import compile_each
 from bimetal.tiles.build import Build
-from bimetal.tiles.rounding import ceil_div
+from bimetal.tiles.rounding import round_up
 
 _SIMDS = 4  # in a CDNA compute unit, and in an RDNA workgroup processor
 
@@ -19,7 +19,7 @@ def resident_blocks(build: Build, registers: int) -> int:
         register_file, granule, most_waves, lds_bytes = 512, 8, 8, build.target.shared_bytes
     else:
         register_file, granule, most_waves, lds_bytes = 1536, 24, 16, 128 * KIB
-    waves_per_simd = min(register_file // (ceil_div(registers, granule) * granule), most_waves)
+    waves_per_simd = min(register_file // round_up(registers, granule), most_waves)
     return min(_SIMDS * waves_per_simd // build.consumer_warps, lds_bytes // build.shared_bytes)
 
 
