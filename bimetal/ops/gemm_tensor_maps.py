@@ -9,7 +9,7 @@ from bimetal.backends.kernel_args import KernelArgs, dtype_code
 from bimetal.ops.plans import BoundedCache
 from bimetal.tiles.build import GROUP, Build
 from bimetal.tiles.config import Shape
-from bimetal.tiles.rounding import ceil_div
+from bimetal.tiles.rounding import ceil_div, round_up
 
 if TYPE_CHECKING:
     from bimetal.backends.nvidia import NvidiaGpu
@@ -41,7 +41,7 @@ def _rows(
     matrix: KernelArgs, item: int, size: tuple[int, int, int], box: tuple[int, int], is_swizzled: bool = True
 ) -> Description:
     cols, rows, batch = size
-    stride = matrix.stride * item or ceil_div(cols * item, 16) * 16  # a single row has none of its own
+    stride = matrix.stride * item or round_up(cols * item, 16)  # a single row has none of its own
     sizes = (cols, rows, batch if matrix.batch_stride else 1)
     return item, sizes, (stride, matrix.batch_stride * item or stride), (*box, 1), box[0] * item * is_swizzled
 

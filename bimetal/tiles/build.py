@@ -42,6 +42,11 @@ class Build:
         return max(self.tile.m, 16 * self.tile.warps_m)
 
     @cached_property
+    def slabs(self) -> int:
+        """How many pieces of 16 rows each warp multiplies."""
+        return self.computed_m // (16 * self.tile.warps_m)
+
+    @cached_property
     def consumer_warps(self) -> int:
         return self.tile.warps_m * self.tile.warps_n * self.tile.teams
 
@@ -68,7 +73,7 @@ class Build:
     def partial_sets(self) -> int:
         if not self.promotes:
             return 0
-        batches = self.tile.k // GROUP * self.computed_m // (16 * self.tile.warps_m)
+        batches = self.tile.k // GROUP * self.slabs
         return 2 if self.is_wgmma and batches > 1 and self.sum_registers + 2 * self.partial_registers <= 192 else 1
 
     @cached_property

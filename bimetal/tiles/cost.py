@@ -38,7 +38,7 @@ def _slice_length(build: Build, shape: Shape, split_k: int) -> int:
 def _promotions(build: Build) -> tuple[float, int]:
     """How many a warp makes for each byte of K, and how many weight scales each needs."""
     scales = build.warp_n // build.scale_span if build.variant.summation == "block" else 0
-    return build.promotes * build.computed_m // (16 * build.tile.warps_m) / GROUP, scales
+    return build.promotes * build.slabs / GROUP, scales
 
 
 def _usable_processors(build: Build, split_k: int) -> int:
@@ -109,7 +109,7 @@ class _WgmmaCost:
 
     def epilogue(self) -> float:
         build, tile = self.build, self.build.tile
-        patches = build.computed_m // (16 * tile.warps_m) * build.warp_n // build.patch_cols
+        patches = build.slabs * build.warp_n // build.patch_cols
         return (3 * max(self.rows, 64) * tile.n / self.rates.load_bytes + patches * _PATCH_US) / self.split_k
 
     def total(self) -> float:
