@@ -74,8 +74,8 @@ def launch_gemm(build, device):
     split = (5, 32, 2 * tile.k + 32), min(3, build.max_split_k), torch.int8
     has_blocks, is_fast = variant.summation == "block", variant.mode == "fp8_fast"
     launches = [whole, split]
-    if has_blocks and build.is_wgmma:  # with groups in fours, the copy engine brings the scales
-        launches += [((m, n, k + -k % 512), *rest) for (m, n, k), *rest in launches]
+    if has_blocks and build.is_wgmma:  # with groups in eights, the copy engine brings the scales
+        launches += [((m, n, k + -k % 1024), *rest) for (m, n, k), *rest in launches]
     for (m, n, k), split_k, out_dtype in launches:
         n += -n % (variant.shuffle_rows or 1)
         a, b, *scales = (random_block_problem if has_blocks else random_problem)(m, n, k, variant.dtype)

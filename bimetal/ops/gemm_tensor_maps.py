@@ -9,6 +9,7 @@ from bimetal.backends.kernel_args import KernelArgs, dtype_code
 from bimetal.ops.plans import BoundedCache
 from bimetal.tiles.build import GROUP, Build
 from bimetal.tiles.config import Shape
+from bimetal.tiles.counts import count_tiles
 from bimetal.tiles.rounding import ceil_div, round_up
 
 if TYPE_CHECKING:
@@ -80,6 +81,8 @@ def describe_block_scales(gpu: "NvidiaGpu", args: KernelArgs, build: Build, shap
     """Those of `a_scale` and `b_scale`, if the copy engine can take both: in fp32, with rows that start on 16 bytes."""
     tile, (m, n, k, batch) = build.tile, shape
     groups, blocks = ceil_div(k, GROUP), ceil_div(n, GROUP)
+    if groups <= 4 and count_tiles(build, shape) <= build.target.processors:
+        return ()  # it could, but it is slow at rows this short, and no earlier tile would hide that
     for scale, rows in ((args.a_scale, m), (args.b_scale, blocks)):
         has_plain_rows = (groups == 1 or scale.group_stride == 1) and (rows == 1 or scale.stride >= groups)
         is_aligned = (scale.stride | scale.batch_stride) % 4 == 0
