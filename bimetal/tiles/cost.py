@@ -1,7 +1,7 @@
 """The cost model: about how many microseconds a build takes on a shape. Only the order of its answers matters.
 
 A launch is waves of blocks. Each lasts as long as its K loops or its share of the memory traffic, whichever is longer.
-The wgmma loop's constants were fitted to the candidates' times on some 6,000 shapes on an H100, with the launches back
+The wgmma loop's constants were fitted to the candidates' times on some 5,000 shapes on an H100, with the launches back
 to back as `bimetal tune` has them. Those of the mma loop are estimates.
 """
 
@@ -15,11 +15,14 @@ from bimetal.tiles.rounding import ceil_div, round_up
 
 PREFETCH_BYTES = 4 << 20  # of the weight: what memory can deliver in the gap between two kernels
 
-_LOAD_LATENCY_US, _SCALE_LATENCY_US = 1.53, 0.21  # which a block's stages must cover
-_STEP_US = 0.069
-_LONE_BATCH_US, _BLOCK_SCALE_US = 0.024, 0.0067  # of a promotion that no warpgroup covers, and of each weight scale
-_FULL_CHIP_SLOWDOWN = 0.144  # of FP8 matrix units, at the power limit; int8 loses half as much
-_PATCH_US = 0.067
+_LOAD_LATENCY_US, _SCALE_LATENCY_US, _TOKEN_MISS_US = 1.42, 0.28, 0.43  # which a block's stages must cover
+_CACHED_TOKEN_BYTES = 25e6  # half of L2, since each half keeps its own copy
+_NARROWEST_WGMMA = 52.6  # a narrower one takes as long, reading its tokens
+_STEP_US = 0.03
+_LONE_BATCH_US, _BLOCK_SCALE_US = 0.0168, 0.0071  # of a promotion that no warpgroup covers, and of each weight scale
+_FULL_CHIP_SLOWDOWN = 0.297  # of FP8 matrix units, at the power limit; int8 loses half as much
+_UNSHARED_SLOWDOWN = 0.03  # more, for the power of the loads that multicast would save
+_PATCH_US = 0.073
 
 
 def estimate(build: Build, shape: Shape, split_k: int, rates: Rates) -> float:
@@ -41,11 +44,9 @@ def _promotions(build: Build) -> tuple[float, int]:
     return build.promotes * build.slabs / GROUP, scales
 
 
-def _usable_processors(build: Build, split_k: int) -> int:
+def _cluster_room(processors: int, split_k: int) -> int:
     """A cluster cannot span two groups of SMs, so clusters of more than two leave some over."""
-    if split_k <= 2 or build.blocks_per_processor > 1:
-        return build.target.processors
-    return max(split_k, build.target.processors - (5 * split_k if split_k % 4 else 12))
+    return processors if split_k <= 2 else max(split_k, processors - (5 * split_k if split_k % 4 else 12))
 
 
 class _WgmmaCost:
@@ -54,78 +55,86 @@ class _WgmmaCost:
         tile, self.processors = build.tile, build.target.processors
         self.blocks = count_tiles(build, shape) * split_k
         self.k = _slice_length(build, shape, split_k)
-        self.wave = _usable_processors(build, split_k)
+        self.tile_rows, self.tile_cols = ceil_div(shape.m, tile.m), ceil_div(shape.n, tile.n)
+        self.rows, self.mean_rows = min(tile.m, shape.m), shape.m / self.tile_rows
+        self.has_blocks = build.variant.summation == "block"
+
+        self.room = _cluster_room(self.processors, split_k)
+        self.wave = self.processors if build.blocks_per_processor > 1 else self.room
         resident = min(self.blocks, self.processors)
         self.fill = resident / self.processors
-        # The share of its blocks that find room, and so can prefetch, while the kernel before still runs.
-        self.early = min(max(self.wave * build.blocks_per_processor / resident - 1, 0), 1)
+        # The share of the blocks that find a place, and so can prefetch, while the kernel before still runs. If only
+        # some do, the blocks are out of step, which is worse than if none did.
+        early = max(self.wave * build.blocks_per_processor / resident - 1, 0)
+        self.is_early = early >= 1
         # Where two blocks fit on an SM, some SMs get two while others get none. Clusters are spread more evenly.
         self.pairs_up = build.blocks_per_processor > 1 and split_k == 1
-        self.has_blocks = build.variant.summation == "block"
-        tile_rows = ceil_div(shape.m, tile.m)
-        self.rows, self.mean_rows = min(tile.m, shape.m), shape.m / tile_rows
-        self.contention = math.log2(min(tile_rows, tile.band))  # among the tiles that want a weight row at once
+        self.unevenness = 1 + 0.178 * early * (not self.is_early) + 0.092 * (self.pairs_up and self.fill > 0.5)
+
         (promotions, scales), is_lone = _promotions(build), build.consumer_warps == 4
-        self.multiply = build.computed_m * tile.n / rates.multiply_adds  # these two are for each byte of K
+        # These three are for each byte of K.
+        self.multiply = build.computed_m * max(tile.n, _NARROWEST_WGMMA) / rates.multiply_adds
         self.stalls = _STEP_US / tile.k + promotions * (scales * _BLOCK_SCALE_US + is_lone * _LONE_BATCH_US)
+        misses = min(shape.m * shape.k / _CACHED_TOKEN_BYTES, 1) ** 2
+        latency = _LOAD_LATENCY_US + self.has_blocks * _SCALE_LATENCY_US + misses * _TOKEN_MISS_US
+        self.latency = latency / (tile.stages * tile.k)
+
+    def sharers(self, blocks: int) -> tuple[float, float]:
+        """How many blocks one read of L2 serves, for tokens and for weights. A group of SMs merges equal requests."""
+        tile = self.build.tile
+        if self.split_k == tile.multicast == 1:  # a group gets a run of neighbouring tiles
+            band = min(self.tile_rows, tile.band)
+            return 1 + 5.76 / band, 1 + 0.326 * (band - 1)
+        # Clusters are dealt to the groups in turn, so they share a row or a column only by chance.
+        tiles, others = blocks / self.split_k, 7.5 * (blocks / self.processors) ** 2 / self.split_k
+        rows = min(self.tile_rows, max(tile.band * tile.cluster_m, tiles / self.tile_cols))
+        return tile.cluster_n + others / rows, tile.cluster_m + 2 * others / max(tiles / rows, 1)
 
     def k_loop(self, blocks: int) -> float:
-        """In a wave of so many. Its bound is the matrix units, L2, the SM's own loads, or their latency."""
+        """In a wave of so many. Its bound is the matrix units, L2, or the latency of loads."""
         tile, busy = self.build.tile, blocks / self.processors
-        slowdown = _FULL_CHIP_SLOWDOWN * busy / (2 if self.build.variant.mode == "int8" else 1)
-        # Rows that start inside a cache line cost more, and nearly twice as much if they start inside a sector.
-        straddling = 0.875 + 16 / math.gcd(round_up(self.shape.k, 16), 128)
-        from_cache = (self.mean_rows / tile.cluster_n + tile.n / tile.cluster_m) * straddling * busy
-        own_loads = (self.mean_rows + tile.n) * 0.256 * (self.contention + tile.multicast - 1)
-        return self.k * max(
-            self.multiply * (1 + slowdown) + self.stalls,
-            max(from_cache, own_loads) / self.rates.load_bytes,
-            (_LOAD_LATENCY_US + self.has_blocks * _SCALE_LATENCY_US) / (tile.stages * tile.k),
-        )
-
-    def traffic(self) -> float:
-        """The launch's bytes, weighed by how badly its blocks ask for them."""
-        m, n, k, batch = self.shape
-        sharing = 0.228 * self.contention + 0.128 * (self.contention > 0 and self.split_k > 1)
-        if self.build.blocks_per_processor > 1:
-            unevenness = 0.147 * self.fill**4 + 0.068 * (self.pairs_up and self.fill > 0.5)
-        else:
-            unevenness = 0.148 * self.early * (self.early < 1)  # some blocks have a head start
-        contended = (n + min(2 * m, n)) * sharing / self.build.tile.cluster_m**2
-        return batch * (2 * m + n + contended) * k * (1 + unevenness)
+        slowdown = _FULL_CHIP_SLOWDOWN / (2 if self.build.variant.mode == "int8" else 1)
+        slowdown += _UNSHARED_SLOWDOWN * (tile.multicast == 1)
+        multiply = self.multiply * (1 + slowdown * busy**2) + self.stalls
+        token_sharers, weight_sharers = self.sharers(blocks)
+        reads = self.mean_rows / token_sharers + tile.n / weight_sharers
+        straddling = 1 + 0.225 * math.log2(128 / math.gcd(round_up(self.shape.k, 16), 128))  # rows off a cache line
+        from_cache = reads * straddling * self.unevenness * busy / self.rates.load_bytes
+        return self.k * _overlapped(8, multiply, from_cache, self.latency)
 
     def memory(self, traffic: float, blocks: int) -> float:
         """Few blocks do not keep all of memory busy."""
-        return traffic / self.rates.memory_bytes * (1 + 0.356 * (1 - blocks / self.processors))
+        return traffic / self.rates.memory_bytes * (1 + 0.335 * (1 - blocks / self.processors))
 
     def exchange(self) -> float:
         """Of split-K's sums. Much of it is waiting for the last slice, which takes longer on a full chip."""
         if self.split_k == 1:
             return 0
-        sums = 14.2 * self.rows * self.build.tile.n / self.rates.load_bytes * (1 - 1 / self.split_k)
-        fixed = 0.084 * self.split_k + 0.46 * (self.build.tile.n > 32) + 0.2 * (self.k <= 512)
-        waits = self.fill * (0.46 if self.split_k == 2 else 0.77) + 1.23 * (self.blocks > self.wave)
-        return sums + fixed + waits
+        width = self.build.tile.n
+        sums = 3.37 * self.rows * width / self.rates.load_bytes * (1 - 1 / self.split_k)
+        fixed = 0.12 * self.split_k * width / 64 + 0.2 * (width > 32)
+        return sums + fixed + 0.624 * self.fill + 1.07 * (self.blocks > self.room)
 
     def epilogue(self) -> float:
         build, tile = self.build, self.build.tile
         patches = build.slabs * build.warp_n // build.patch_cols
-        return (3 * max(self.rows, 64) * tile.n / self.rates.load_bytes + patches * _PATCH_US) / self.split_k
+        return (1.2 * max(self.rows, 64) * tile.n / self.rates.load_bytes + patches * _PATCH_US) / self.split_k
 
     def total(self) -> float:
-        tile, traffic, exchange, epilogue = self.build.tile, self.traffic(), self.exchange(), self.epilogue()
+        tile, exchange, epilogue = self.build.tile, self.exchange(), self.epilogue()
+        m, n, k, batch = self.shape
+        traffic = batch * (m + n) * k * self.unevenness
         whole_waves, last = divmod(self.blocks - 1, self.wave)
         last += 1
-        between_tiles = exchange + epilogue * (tile.teams == 1) + 0.8 * self.has_blocks + 1.09 * self.pairs_up
+        between_tiles = exchange + epilogue * (tile.teams == 1) + 0.674 * self.has_blocks + self.pairs_up
         whole_memory = self.memory(traffic * self.wave / self.blocks, self.wave)
-        whole_wave = _overlapped(5, self.k_loop(self.wave) + between_tiles, whole_memory)
-        prefetched = 0.4 * min(traffic, PREFETCH_BYTES) * (self.early == 1)
+        whole_wave = _overlapped(6, self.k_loop(self.wave) + between_tiles, whole_memory)
+        prefetched = 0.41 * min(traffic, PREFETCH_BYTES) * self.is_early
         last_memory = self.memory(max(traffic * last / self.blocks - prefetched, 0), last)
-        last_wave = _overlapped(5, self.k_loop(last) + 0.4 * (1 - self.early), last_memory)
-        first_scales = 0.53 * self.has_blocks * self.mean_rows / 64 * last / self.processors
-        start = 0.7 + 0.29 * (self.early < 1) + first_scales
-        drain = 2.3 * tile.k * (self.multiply + self.stalls)  # the steps that are left when the last load arrives
-        return start + whole_waves * whole_wave + last_wave + drain + exchange + epilogue
+        last_wave = _overlapped(6, self.k_loop(last) + 0.375 * (not self.is_early), last_memory)
+        first_scales = 0.34 * self.has_blocks * self.mean_rows / 64 * last / self.processors
+        drain = 1.83 * tile.k * (self.multiply + self.stalls)  # the steps that are left when the last load arrives
+        return 1.09 + first_scales + whole_waves * whole_wave + last_wave + drain + exchange + epilogue
 
 
 def _mma(build: Build, shape: Shape, split_k: int, rates: Rates) -> float:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import operator
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,9 +20,13 @@ from bimetal.tiles.tables import Candidate, tables_for
 MAX_WORKSPACE_BYTES = 32 << 20
 
 # Each weight gets a shortlist of kernels, those that best cover these token counts, and every count picks among them.
-# That bounds what serving one weight compiles, with room for a quantizer, at 12 kernels.
+# That bounds what serving one weight compiles, with room for a quantizer, at 12 kernels. The counts lie close, because
+# one more row of tiles can start another wave, and then another width wins by far.
 _SHORTLIST_LENGTH = 11
-_SAMPLE_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512, 640, 896, 1024, 1536, 2048, 3072, 4096, 8192)
+_SAMPLE_TOKENS = (
+    *(4, 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024, 1152, 1280, 1536, 1792, 2048),
+    *(2304, 2560, 3072, 3584, 4096, 4608, 5120, 6144, 7168, 8192),
+)
 
 _Entry = TypeVar("_Entry", bound=Candidate)
 
@@ -97,15 +100,17 @@ def _rates(target: Target, loop: str) -> Rates:
 def _shortlist(n: int, k: int, batch: int, variant: Variant, target: Target, loop: str) -> tuple[Build, ...]:
     builds, rates = list(candidate_builds(variant, target, loop)), _rates(target, loop)
     shapes = [Shape(m, n, k, batch) for m in _SAMPLE_TOKENS]
-    costs = {build: [math.log(_fastest([build], shape, rates)[0]) for shape in shapes] for build in builds}
+    times = {build: [_fastest([build], shape, rates)[0] for shape in shapes] for build in builds}
+    best = list(map(min, zip(*times.values(), strict=True)))
+    # Squared, so that several small losses are preferred to a large one.
+    regrets = {build: [math.log(time / best[i]) ** 2 for i, time in enumerate(times[build])] for build in builds}
     # Drop what would be missed least: first those that never win, and then, among those, the furthest from winning.
-    best = list(map(min, zip(*costs.values(), strict=True)))
-    ranked = sorted(builds, key=lambda build: min(map(operator.sub, costs[build], best)), reverse=True)
+    ranked = sorted(builds, key=lambda build: min(regrets[build]), reverse=True)
     while len(ranked) > _SHORTLIST_LENGTH:
         losses = dict.fromkeys(ranked, 0.0)
         for index in range(len(shapes)):
-            winner, runner_up, *_ = sorted(ranked, key=lambda build: costs[build][index])
-            losses[winner] += costs[runner_up][index] - costs[winner][index]
+            winner, runner_up, *_ = sorted(ranked, key=lambda build: regrets[build][index])
+            losses[winner] += regrets[runner_up][index] - regrets[winner][index]
         ranked.remove(min(losses, key=losses.__getitem__))
     return tuple(ranked)
 
