@@ -68,8 +68,9 @@ class _WgmmaCost:
         early = max(self.wave * build.blocks_per_processor / resident - 1, 0)
         self.is_early = early >= 1
         # Where two blocks fit on an SM, some SMs get two while others get none. Clusters are spread more evenly.
+        # This counts for more than the fit gave, since it costs more after a quantizer than after a GEMM.
         self.pairs_up = build.blocks_per_processor > 1 and split_k == 1
-        self.unevenness = 1 + 0.178 * early * (not self.is_early) + 0.092 * (self.pairs_up and self.fill > 0.5)
+        self.unevenness = 1 + 0.178 * early * (not self.is_early) + 0.15 * (self.pairs_up and self.fill > 0.5)
 
         (promotions, scales), is_lone = _promotions(build), build.consumer_warps == 4
         # These three are for each byte of K.
