@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 import bimetal
 from bimetal.bench import tuning
@@ -76,6 +77,16 @@ def test_every_mode_and_timing_is_dumped(rig):
     for line in lines:
         assert (line["m"], line["n"], line["k"]) == (20, N, K)
         assert line["us"] == (8 if TileConfig.parse(line["tile"]) == WINNER else 10)
+
+
+def test_spaced_launches_each_follow_a_torch_kernel_whose_time_is_left_out(rig, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "add_", lambda *_: rig.clock.append(3))
+    clocks, capture = [], type(rig).capture
+    monkeypatch.setattr(type(rig), "capture", lambda *given: (capture(*given), clocks.append(rig.clock[:]))[0])
+    assert main([*TUNE, "--tokens", "20", "--spaced", "--dump", "all.jsonl"]) == 0
+    assert {tuple(clock) for clock in clocks} == {(3, 3), (3, 8, 3, 8), (3, 10, 3, 10)}
+    lines = [json.loads(line) for line in Path("all.jsonl").read_text().splitlines()]
+    assert {(line["spaced"], line["us"]) for line in lines} == {(True, 8), (True, 10)}
 
 
 def test_a_tile_that_writes_nothing_cannot_win(rig, monkeypatch, capsys):

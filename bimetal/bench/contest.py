@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from bimetal.backends.errors import BackendError
 from bimetal.bench.rig import Replay, Rig
 
@@ -26,25 +28,37 @@ def rest_for(tokens: int) -> float:
 
 
 class Contest:
-    def __init__(self, rig: Rig, copies: int = 1, launches: int | None = None) -> None:
-        """A graph holds about `launches` calls, and goes through all the copies a whole number of times."""
+    def __init__(self, rig: Rig, copies: int = 1, launches: int | None = None, spaced: bool = False) -> None:
+        """A graph holds about `launches` calls, and goes through all the copies a whole number of times.
+
+        If `spaced`, each follows a small torch kernel, as in a model, and that kernel's time is subtracted.
+        """
         self._rig, self._copies, self._launches = rig, copies, copies * max(1, (launches or LAUNCHES) // copies)
         self._graphs: dict[str, tuple[Replay, Call]] = {}  # a graph points into its call's tensors, so both are kept
         self.samples: dict[str, list[float]] = {}
         self.errors: dict[str, float] = {}
         self.failed: dict[str, str] = {}
         rig.release_graph_memory()
+        self._spacer, self._spacers_us = torch.zeros(1024, device=rig.device) if spaced else None, 0.0
+        if self._spacer is not None:
+            self._spacer.add_(1)  # its first launch loads it, which a capture forbids
+            replay = self._capture(lambda _: None)
+            self._spacers_us = statistics.median(replay() for _ in range(ROUNDS))
+
+    def _capture(self, call: Call) -> Replay:
+        def launch_all() -> None:
+            for launch in range(self._launches):
+                if self._spacer is not None:
+                    self._spacer.add_(1)
+                call(launch % self._copies)
+
+        return self._rig.capture(launch_all)
 
     def enter(self, name: str, call: Call, check: Check) -> None:
         """A contestant that fails is noted in `failed`, and the contest goes on."""
-
-        def launch_all() -> None:
-            for launch in range(self._launches):
-                call(launch % self._copies)
-
         try:
             self.errors[name] = check(call(self._copies - 1))
-            self._graphs[name] = self._rig.capture(launch_all), call
+            self._graphs[name] = self._capture(call), call
             self.samples[name] = []
         except Exception as error:
             self.fail(name, error)
@@ -60,5 +74,5 @@ class Contest:
         """Gives each contestant's median microseconds per call, over all its rounds so far."""
         for name in list(self._graphs if names is None else names) * rounds:
             time.sleep(rest)
-            self.samples[name].append(self._graphs[name][0]() / self._launches)
+            self.samples[name].append((self._graphs[name][0]() - self._spacers_us) / self._launches)
         return {name: round(statistics.median(times), 3) for name, times in self.samples.items() if times}

@@ -57,7 +57,9 @@ def _tiles_to_try(rig: Rig, mode: str, shape: Shape, bands: Sequence[int]) -> It
                 yield from (dataclasses.replace(tile, band=band) for band in bands)
 
 
-def _try_shape(rig: Rig, mode: str, m: int, weight: Operand, copies: list[Tensor], bands: Sequence[int]) -> Trial:
+def _try_shape(
+    rig: Rig, mode: str, m: int, weight: Operand, copies: list[Tensor], bands: Sequence[int], spaced: bool
+) -> Trial:
     shape = Shape(m, *weight.q.shape)
     a = random_tokens(rig, mode, m, shape.k)
     check = functools.partial(relative_error, expected=a.real @ weight.real.t())
@@ -68,7 +70,7 @@ def _try_shape(rig: Rig, mode: str, m: int, weight: Operand, copies: list[Tensor
 
     untuned = select_tile(shape, rig.variant(mode), rig.target).build.tile
     tiles = {str(tile): tile for tile in (untuned, *_tiles_to_try(rig, mode, shape, bands))}
-    contest = Contest(rig, len(copies), 4 if m * shape.n * shape.k >= _LONG_MULTIPLY_ADDS else None)
+    contest = Contest(rig, len(copies), 4 if m * shape.n * shape.k >= _LONG_MULTIPLY_ADDS else None, spaced)
     for name, tile in tiles.items():
         out.fill_(torch.nan)  # or a tile that wrote nothing would pass on the result of the one before
         contest.enter(name, functools.partial(call, tile), check)
@@ -89,8 +91,10 @@ def _try_shape(rig: Rig, mode: str, m: int, weight: Operand, copies: list[Tensor
     return Trial(mode, shape, list(timings.values()), timings[str(untuned)], best)
 
 
-def try_weight(rig: Rig, mode: str, n: int, k: int, tokens: Sequence[int], bands: Sequence[int]) -> Iterator[Trial]:
+def try_weight(
+    rig: Rig, mode: str, n: int, k: int, tokens: Sequence[int], bands: Sequence[int], spaced: bool
+) -> Iterator[Trial]:
     weight = random_weight(rig, mode, n, k)
     copies = cold_copies(weight.q)
     for m in tokens:
-        yield _try_shape(rig, mode, m, weight, copies, bands)
+        yield _try_shape(rig, mode, m, weight, copies, bands, spaced)

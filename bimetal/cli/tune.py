@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", nargs="+", type=positive, default=TOKENS, metavar="M", help="default: %(default)s")
     add("--modes", nargs="+", choices=MODES, help="default: all that the GPU has")
     add("--bands", nargs="+", type=positive, default=[], metavar="ROWS", help="also try these values of a tile's band")
+    add("--spaced", action="store_true", help="time each launch after a torch kernel, not after another GEMM")
     add("--output", type=Path, default=Path("tuned.yaml"), metavar="FILE", help="added to (default: %(default)s)")
     add("--min-gain", type=float, metavar="PERCENT", help="write only rows that gain more than this")
     add("--dump", type=Path, metavar="FILE", help="append every timing to this file, as JSON lines")
@@ -42,8 +43,9 @@ def _weights(arguments: argparse.Namespace) -> list[tuple[int, int]]:
     return list(dict.fromkeys(weights))
 
 
-def _dump(path: Path, rig: Rig, trial: Trial) -> None:
-    context = {"arch": rig.target.name, "processors": rig.target.processors, "mode": trial.mode} | trial.shape._asdict()
+def _dump(path: Path, rig: Rig, trial: Trial, spaced: bool) -> None:
+    context = {"arch": rig.target.name, "processors": rig.target.processors, "mode": trial.mode, "spaced": spaced}
+    context |= trial.shape._asdict()
     with path.open("a", encoding="utf-8") as file:
         for timing in trial.timings:
             print(json.dumps(context | dataclasses.asdict(timing) | {"untuned": timing is trial.untuned}), file=file)
@@ -69,10 +71,10 @@ def _summarize(trials: list[Trial]) -> Iterator[str]:
             yield f"The untuned {mode} choice takes {mean:.1f}% longer than the best, and {worst:.1f}% at {where}."
 
 
-def _trials(rig: Rig, plan: Plan, bands: list[int]) -> Iterator[Trial]:
+def _trials(rig: Rig, plan: Plan, bands: list[int], spaced: bool) -> Iterator[Trial]:
     modes = dict.fromkeys(mode for mode, _, _ in plan)
     rig.compile_ahead(build.kernel for mode in modes for build in builds_to_try(rig, mode))
-    by_weight = (trial for (mode, n, k), tokens in plan.items() for trial in try_weight(rig, mode, n, k, tokens, bands))
+    by_weight = (trial for weight, tokens in plan.items() for trial in try_weight(rig, *weight, tokens, bands, spaced))
     for _ in progress(range(sum(map(len, plan.values()))), "tuning"):
         yield next(by_weight)
 
@@ -93,9 +95,9 @@ def run(arguments: argparse.Namespace) -> int:
     say(f"{rig.name}: {left} shapes to tune, and {total - left} already in {arguments.output}")
 
     trials = []
-    for trial in _trials(rig, plan, arguments.bands):
+    for trial in _trials(rig, plan, arguments.bands, arguments.spaced):
         if arguments.dump:
-            _dump(arguments.dump, rig, trial)
+            _dump(arguments.dump, rig, trial, arguments.spaced)
         table.add(trial, tokens, with_row=least is None or trial.gain is None or trial.gain > least)
         say(_describe(trial))
         trials.append(trial)
