@@ -31,7 +31,7 @@ def compile_source(source: str, target: Target, options: Sequence[str] = (), com
     """`source` may include the package's headers. It has the HIP language without including anything."""
     compiler = compiler or find_compiler(target.name)
     # People's kernels include the runtime header out of habit; the platform header stands in for it.
-    source = '#include "hip/platform.h"\n#line 1\n' + source.replace("#include <hip/hip_runtime.h>", "")
+    source = '#include "hip/core/platform.h"\n#line 1\n' + source.replace("#include <hip/hip_runtime.h>", "")
     headers = headers_of(source, target.vendor)
     key = cache.cache_key(source, headers, tuple(options), compiler.version, target.name)
     if (image := cache.read(key)) is None:

@@ -1,4 +1,4 @@
-"""Packed kernel arguments. The layouts of our own kernels are declared once, in hip/*args.h, and read from there."""
+"""Packed kernel arguments. The layouts of our own kernels are declared once, in hip/*/args.h, and read from there."""
 
 import ctypes
 import functools
@@ -96,7 +96,7 @@ def _struct(name: str) -> tuple[int, list[Field]]:
     """A struct's declared alignment, and its fields."""
     match = re.search(rf"struct (?:alignas\((\d+)\) )?{name} \{{(.*?)\}}", _declarations(), re.DOTALL)
     if match is None:
-        raise LookupError(f"hip/*args.h declare no struct {name}")
+        raise LookupError(f"hip/*/args.h declare no struct {name}")
     fields = []
     for type_name, pointer, field, length in re.findall(r"(\w+)(\*?) (\w+)(?:\[(\d+)\])?;", match[2]):
         scalar = SCALAR_TYPES.get("pointer" if pointer else "i32" if _enumerators(type_name) else type_name)
@@ -107,7 +107,7 @@ def _struct(name: str) -> tuple[int, list[Field]]:
 
 @functools.cache
 def layout(name: str) -> type[KernelArgs]:
-    """The struct of that name in hip/*args.h."""
+    """The struct of that name in hip/*/args.h."""
     return pack_layout(name, _struct(name)[1])
 
 

@@ -20,16 +20,20 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Kernel:
-    """The kernel `name` in hip/`name`.hip, which takes the struct `args_struct`, built with BIMETAL_`macros`."""
+    """The kernel in hip/`path`.hip, which has the file's name and takes `args_struct`, with BIMETAL_`macros`."""
 
-    name: str
+    path: str
     args_struct: str
     macros: tuple[tuple[str, int | str], ...] = ()
 
     @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
     def source(self) -> str:
         lines = [f"#define BIMETAL_{name} {value}" for name, value in self.macros]
-        return "\n".join([*lines, f'#include "hip/{self.name}.hip"', *layout_assertions(self.args_struct), ""])
+        return "\n".join([*lines, f'#include "hip/{self.path}.hip"', *layout_assertions(self.args_struct), ""])
 
     def compile(self, target: Target, compiler: Compiler | None = None) -> bytes:
         compiler = compiler or find_compiler(target.name)
@@ -37,7 +41,7 @@ class Kernel:
 
     def identity(self, target: Target) -> tuple[str, str, str]:
         """What a bundle knows it by: its name, its macros, and a digest of its source."""
-        headers = headers_of(f'#include "hip/platform.h"\n{self.source}', target.vendor)
+        headers = headers_of(f'#include "hip/core/platform.h"\n{self.source}', target.vendor)
         macros = " ".join(f"{name}={value}" for name, value in self.macros)
         return self.name, macros, cache_key(self.source, sorted(headers.items()))
 

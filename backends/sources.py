@@ -22,12 +22,12 @@ def source_files() -> Mapping[str, str]:
 
 def headers_of(source: str, vendor: str) -> dict[str, str]:
     """The package's files that `source` includes, directly or not, when it is compiled for this vendor."""
-    foreign = "cuda/" if vendor == "amd" else "hip/arch/"
+    foreign = "cuda/" if vendor == "amd" else "/amd/"
     headers: dict[str, str] = {}
     unread = [source]
     while unread:
         for name in re.findall(r'#\s*include "(.+)"', unread.pop()):
-            if name in source_files() and name not in headers and not name.startswith(foreign):
+            if name in source_files() and name not in headers and foreign not in name:
                 headers[name] = source_files()[name]
                 unread.append(headers[name])
     return headers

@@ -1,7 +1,8 @@
-// HIP on NVIDIA. The two languages agree on kernels, so this adds only the primitives that hip/arch/amd.h also has.
+// HIP on NVIDIA. The two languages agree on kernels, so this adds only the primitives that hip/core/amd/primitives.h
+// also has.
 #pragma once
 
-#include "hip/basics.h"
+#include "hip/core/basics.h"
 
 // Keeps a kernel's argument where the copy engine can read the tensor maps in it.
 #define BIMETAL_GRID_CONSTANT __grid_constant__

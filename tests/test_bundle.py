@@ -105,7 +105,7 @@ def test_a_damaged_object_is_named(folder, damage, message):
 
 def test_a_stale_object_is_named(folder, monkeypatch):
     files = dict(sources.source_files())
-    files["hip/numbers.h"] += "// a later release\n"
+    files["hip/core/numbers.h"] += "// a later release\n"
     monkeypatch.setattr(sources, "source_files", lambda: files)
     assert str(quantizer_path(folder)) in assert_refused("is stale")
 

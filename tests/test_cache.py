@@ -60,7 +60,9 @@ def test_everything_that_changes_the_code_changes_the_key(monkeypatch):
         compile_source(SOURCE, TARGET, ["-DX"], compiler),
         compile_source(SOURCE, TARGET, compiler=CountingCompiler("2")),
     ]
-    monkeypatch.setitem(source_files(), "hip/basics.h", source_files()["hip/basics.h"] + "\n")  # included indirectly
+    monkeypatch.setitem(
+        source_files(), "hip/core/basics.h", source_files()["hip/core/basics.h"] + "\n"
+    )  # included indirectly
     others.append(compile_source(SOURCE, TARGET, compiler=compiler))
     assert len({first, *others}) == 6
 

@@ -42,16 +42,22 @@ def test_it_passes_on_hardware(backend, capsys):
     ("file", "sound", "faulty", "only", "symptom"),
     [
         (
-            "hip/arch/cdna.h",
+            "hip/gemm/mma/amd/cdna.h",
             "{lane % 16, lane / 16}",
             "{lane % 16 ^ 1, lane / 16}",
             "int8: {loop: mma, m: 16,",
             "wrong",
         ),
-        ("hip/arch/cdna.h", "kRecodesToFnuz ? 4 : 1", "1", "fp8_block: {loop: mma, m: 16,", "wrong"),
-        ("hip/arch/chunks.h", "| nans;", ";", "every float8_e4m3fn byte", "has 16 wrong"),
-        ("hip/arch/feed.h", "kPiece == kFirstRefill", "false", "int8: {loop: mma, m: 64,", "race"),
-        ("hip/gemm/stage.h", "lesser(own_row(i), rows - 1)", "own_row(i)", "int8: {loop: mma, m: 16,", "out of bounds"),
+        ("hip/gemm/mma/amd/cdna.h", "kRecodesToFnuz ? 4 : 1", "1", "fp8_block: {loop: mma, m: 16,", "wrong"),
+        ("hip/gemm/mma/amd/chunks.h", "| nans;", ";", "every float8_e4m3fn byte", "has 16 wrong"),
+        ("hip/gemm/mma/amd/feed.h", "kPiece == kFirstRefill", "false", "int8: {loop: mma, m: 64,", "race"),
+        (
+            "hip/gemm/mma/stage.h",
+            "lesser(own_row(i), rows - 1)",
+            "own_row(i)",
+            "int8: {loop: mma, m: 16,",
+            "out of bounds",
+        ),
     ],
     ids=["lane map", "FP8 factor", "FP8 NaN", "barrier", "edge"],
 )

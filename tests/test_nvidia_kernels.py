@@ -140,7 +140,9 @@ def test_reserving_too_little_shared_memory_fails_the_compile():
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
 def test_a_host_layout_that_is_not_the_devices_fails_the_compile(target, monkeypatch):
     def compile_assertions():
-        return compile_source("\n".join(['#include "hip/args.h"', *layout_assertions("GemmArgs")]), find_target(target))
+        return compile_source(
+            "\n".join(['#include "hip/gemm/args.h"', *layout_assertions("GemmArgs")]), find_target(target)
+        )
 
     assert compile_assertions()
     other_name = {"m": "n", "n": "m"}

@@ -13,12 +13,12 @@ from bimetal.tiles.rounding import ceil_div
 
 LENGTHS = ("seq_lens_encoder", "seq_lens_decoder", "seq_lens_this_time", "cu_seq_q")
 
-_THREADS, _LOADS_IN_FLIGHT = 256, 4  # as in hip/merge_rows.hip and hip/count_segments.hip
+_THREADS, _LOADS_IN_FLIGHT = 256, 4  # as in hip/attention/merge_rows.hip and hip/attention/count_segments.hip
 _BLOCKS_PER_PROCESSOR = 24  # enough to even out, and few enough that reading the lengths in each costs little
 
-_MERGE_KERNELS = {size: Kernel("merge_rows", "MergeArgs", (("UNIT_BYTES", size),)) for size in (16, 4, 2)}
-_RNG_STATE_KERNEL = Kernel("rng_state", "RngStateArgs")
-_COUNT_KERNEL = Kernel("count_segments", "SegmentCountArgs")
+_MERGE_KERNELS = {size: Kernel("attention/merge_rows", "MergeArgs", (("UNIT_BYTES", size),)) for size in (16, 4, 2)}
+_RNG_STATE_KERNEL = Kernel("attention/rng_state", "RngStateArgs")
+_COUNT_KERNEL = Kernel("attention/count_segments", "SegmentCountArgs")
 
 
 def attention_kernels() -> list[Kernel]:

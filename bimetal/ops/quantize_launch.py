@@ -16,7 +16,7 @@ from bimetal.tiles.build import GROUP
 from bimetal.tiles.rounding import ceil_div
 
 _WIDE = 8  # elements per access, where alignment allows
-_HELD_RUNS = 4  # as in hip/quantize.hip
+_HELD_RUNS = 4  # as in hip/quantize/quantize.hip
 _MAX_THREADS, _SMALL_TEAMS_BLOCK = 512, 128
 _LINE_THREADS = 8  # read a whole cache line between them; the build for groups takes this for a team
 _PIECE = 8192  # elements
@@ -28,7 +28,7 @@ def quantize_kernel(
     """With `only_type`, a quicker build for that output and each segment's own scale, or only each group's."""
     types = {"INPUT_TYPE": input_type, "ONLY_TYPE": only_type or torch.float32}
     macros = [(name, enumerator(dtype_name(dtype))) for name, dtype in types.items()]
-    return Kernel("quantize", "QuantizeArgs", (*macros, ("ONLY_GROUPS", int(only_groups)), ("WIDTH", width)))
+    return Kernel("quantize/quantize", "QuantizeArgs", (*macros, ("ONLY_GROUPS", int(only_groups)), ("WIDTH", width)))
 
 
 def quantize_kernels(target: Target) -> list[Kernel]:

@@ -191,4 +191,4 @@ class Build:
                 "PARTIAL_SETS": self.partial_sets,
                 "CAN_SPLIT_K": int(self.max_split_k > 1),
             }
-        return Kernel("gemm", "GemmArgs", tuple(macros.items()))
+        return Kernel("gemm/gemm", "GemmArgs", tuple(macros.items()))

@@ -1,8 +1,8 @@
 // Hopper's asynchronous machinery: barriers in shared memory, clusters, and the copy engine (TMA).
 #pragma once
 
-#include "hip/args.h"
-#include "hip/platform.h"
+#include "hip/core/platform.h"
+#include "hip/gemm/args.h"
 
 namespace bimetal {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/sm90/block.cuh"
-#include "hip/gemm/epilogue.h"
+#include "hip/gemm/epilogue/plain.h"
 
 namespace bimetal {
 

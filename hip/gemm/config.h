@@ -1,7 +1,7 @@
 // What one build of the GEMM is compiled for. Everything else, the shape included, is an argument.
 #pragma once
 
-#include "hip/numbers.h"
+#include "hip/core/numbers.h"
 
 namespace bimetal {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #ifdef __HIP__
-#include "hip/arch/amd.h"
+#include "hip/core/amd/primitives.h"
 #else
 #include "cuda/shim.cuh"
 #endif

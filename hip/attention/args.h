@@ -1,7 +1,7 @@
-// The arguments of the attention helpers. As in hip/args.h, keep to plain `Type name;` fields.
+// The arguments of the attention helpers. As in hip/gemm/args.h, keep to plain `Type name;` fields.
 #pragma once
 
-#include "hip/basics.h"
+#include "hip/core/basics.h"
 
 namespace bimetal {
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #ifndef __HIPCC_RTC__
-#include "hip/arch/language.h"
+#include "hip/core/amd/language.h"
 #endif
-#include "hip/basics.h"
+#include "hip/core/basics.h"
 
 #define BIMETAL_GRID_CONSTANT
 #define BIMETAL_OFFSET_OF(Struct, field) __builtin_offsetof(Struct, field)

@@ -1,5 +1,5 @@
 // Writes [seed, offset] for a fused attention's dropout. One thread runs it.
-#include "hip/attention_args.h"
+#include "hip/attention/args.h"
 
 using namespace bimetal;
 

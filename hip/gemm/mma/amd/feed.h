@@ -1,12 +1,12 @@
-// The Feed of hip/gemm/register_pipeline.h on AMD GPUs. While step s is multiplied, each thread stores its chunks of
+// The Feed of hip/gemm/mma/pipeline.h on AMD GPUs. While step s is multiplied, each thread stores its chunks of
 // step s + 1 to LDS and requests those of s + 2 into the same registers, a few beside each piece.
 //
 // LDS is often too small for two stages. With one, the second half of a step's operands is read into registers early,
 // so that the stage can be refilled while that half is multiplied.
 #pragma once
 
-#include "hip/arch/chunks.h"
-#include "hip/gemm/stage.h"
+#include "hip/gemm/mma/amd/chunks.h"
+#include "hip/gemm/mma/stage.h"
 
 namespace bimetal {
 

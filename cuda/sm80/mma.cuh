@@ -1,4 +1,4 @@
-// mma.sync and cp.async for hip/gemm/register_pipeline.h: Ampere, Ada and everything since.
+// mma.sync and cp.async for hip/gemm/mma/pipeline.h: Ampere, Ada and everything since.
 #pragma once
 
 #include "hip/gemm/config.h"

@@ -1,7 +1,7 @@
-// WMMA for hip/gemm/register_pipeline.h: gfx11 and gfx12, with 32-lane waves.
+// WMMA for hip/gemm/mma/pipeline.h: gfx11 and gfx12, with 32-lane waves.
 #pragma once
 
-#include "hip/arch/feed.h"
+#include "hip/gemm/mma/amd/feed.h"
 
 namespace bimetal {
 

@@ -3,7 +3,7 @@
 // Sequences are taken in groups of one per thread. A running sum of a group's lengths numbers the rows that it copies,
 // and the group's blocks take turns at those. So the work is even whether sequences are long or short, and nothing
 // is assumed of the lengths: cu_seq_q need not even ascend.
-#include "hip/attention_args.h"
+#include "hip/attention/args.h"
 
 using namespace bimetal;
 

@@ -1,7 +1,7 @@
-// MFMA for hip/gemm/register_pipeline.h: gfx90a, gfx942 and gfx950.
+// MFMA for hip/gemm/mma/pipeline.h: gfx90a, gfx942 and gfx950.
 #pragma once
 
-#include "hip/arch/feed.h"
+#include "hip/gemm/mma/amd/feed.h"
 
 namespace bimetal {
 

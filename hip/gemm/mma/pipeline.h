@@ -21,17 +21,17 @@
 //   kSumFactor                 what turns its sums into true ones
 #pragma once
 
-#include "hip/gemm/epilogue.h"
-#include "hip/gemm/scale_window.h"
+#include "hip/gemm/epilogue/plain.h"
+#include "hip/gemm/mma/scale_window.h"
 #include "hip/gemm/split_k.h"
 
 #if !defined(__HIP__)
-#include "cuda/sm80.cuh"
-#include "hip/gemm/async_feed.h"
+#include "cuda/sm80/mma.cuh"
+#include "hip/gemm/mma/async_feed.h"
 #elif defined(__GFX9__)
-#include "hip/arch/cdna.h"
+#include "hip/gemm/mma/amd/cdna.h"
 #else
-#include "hip/arch/rdna.h"
+#include "hip/gemm/mma/amd/rdna.h"
 #endif
 
 namespace bimetal {

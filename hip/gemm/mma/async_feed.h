@@ -1,7 +1,7 @@
-// The Feed of hip/gemm/register_pipeline.h for a Copier whose copies land in shared memory by themselves.
+// The Feed of hip/gemm/mma/pipeline.h for a Copier whose copies land in shared memory by themselves.
 #pragma once
 
-#include "hip/gemm/stage.h"
+#include "hip/gemm/mma/stage.h"
 
 namespace bimetal {
 

@@ -1,14 +1,14 @@
 // The GEMM: out = epilogue(a b^T), for int8 and FP8, on every architecture.
 //
 // An architecture supplies a Pipeline, which is its thread roles, K loop and tile store, with the Layout of its
-// accumulators and its split-K Exchange. There are two: cuda/sm90/pipeline.cuh and hip/gemm/register_pipeline.h.
-#include "hip/gemm/epilogue.h"
+// accumulators and its split-K Exchange. There are two: cuda/sm90/pipeline.cuh and hip/gemm/mma/pipeline.h.
+#include "hip/gemm/epilogue/plain.h"
 #include "hip/gemm/split_k.h"
 
 #if BIMETAL_WGMMA
 #include "cuda/sm90/pipeline.cuh"
 #else
-#include "hip/gemm/register_pipeline.h"
+#include "hip/gemm/mma/pipeline.h"
 #endif
 
 using namespace bimetal;

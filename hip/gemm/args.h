@@ -2,7 +2,7 @@
 // file, so keep to plain `Type name;` fields. The compiler then confirms each offset that the host uses.
 #pragma once
 
-#include "hip/basics.h"
+#include "hip/core/basics.h"
 
 namespace bimetal {
 

@@ -1,5 +1,5 @@
 // Counts the entries above 0. There is one per sequence, so one block does it, and no counter needs zeroing first.
-#include "hip/attention_args.h"
+#include "hip/attention/args.h"
 
 using namespace bimetal;
 

@@ -1,7 +1,7 @@
-// One K step's operands in shared memory, for hip/gemm/register_pipeline.h, and which of them a thread copies there.
+// One K step's operands in shared memory, for hip/gemm/mma/pipeline.h, and which of them a thread copies there.
 #pragma once
 
-#include "hip/gemm/schedule.h"
+#include "hip/gemm/schedule/dense.h"
 
 namespace bimetal {
 
