@@ -1,4 +1,4 @@
-// The arguments of the attention helpers. As in hip/gemm/args.h, keep to plain `Type name;` fields.
+// The attention helpers' arguments. hip/core/args.h has the rules for this file.
 #pragma once
 
 #include "hip/core/basics.h"

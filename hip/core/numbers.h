@@ -1,8 +1,8 @@
 // Storage types, and conversions that round the same way on every vendor: to nearest, ties to even.
 #pragma once
 
+#include "hip/core/args.h"
 #include "hip/core/platform.h"
-#include "hip/gemm/args.h"
 
 namespace bimetal {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hip/core/numbers.h"
+#include "hip/gemm/args.h"
 
 namespace bimetal {
 

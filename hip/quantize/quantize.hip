@@ -1,6 +1,7 @@
 // Every quantizer: q = round(x / scale), where a segment of x shares a scale. A segment is a token, a group of 128,
 // a 128x128 block, or any piece of a tensor that has one scale.
 #include "hip/core/numbers.h"
+#include "hip/quantize/args.h"
 
 using namespace bimetal;
 
