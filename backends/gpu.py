@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from bimetal.backends.kernel_args import KernelArgs
-from bimetal.backends.targets import Target
+from .kernel_args import KernelArgs
+from .targets import Target
 
 MAX_LAUNCH_THREADS = 2**32 - 1  # HIP's limit, kept on both vendors
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from bimetal.backends.sources import source_files
+from .jit.sources import source_files
 
 
 class KernelArgs(ctypes.Structure):

@@ -4,8 +4,8 @@ import threading
 
 import torch
 
-from bimetal.backends.errors import BackendError
-from bimetal.backends.gpu import Gpu
+from .errors import BackendError
+from .gpu import Gpu
 
 _gpus: dict[torch.device, Gpu] = {}
 _lock = threading.Lock()
@@ -32,10 +32,10 @@ def find_gpu(device: torch.device) -> Gpu | None:
 def _open(device: torch.device) -> Gpu:
     # ROCm builds of torch also call their devices "cuda", and `import hip` succeeds without hip-python.
     if torch.version.hip:
-        from bimetal.backends.amd import AmdGpu
+        from .amd.gpu import AmdGpu
 
         return AmdGpu(device)
-    from bimetal.backends.nvidia import NvidiaGpu
+    from .nvidia.gpu import NvidiaGpu
 
     return NvidiaGpu(device)
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from bimetal.backends.errors import BackendError
+from .errors import BackendError
 
 KIB = 1024
 

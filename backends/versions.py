@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from bimetal.backends.selector import require_gpu
+from .selector import require_gpu
 
 
 def runtime_version() -> int | None:

@@ -2,7 +2,7 @@
 
 from bimetal import nn
 from bimetal.backends.errors import BackendError, CompileError
-from bimetal.backends.module import Module
+from bimetal.backends.jit.module import Module
 from bimetal.backends.versions import compute_capability, cudnn_version, runtime_version
 from bimetal.checkpoints.load import from_pretrained
 from bimetal.checkpoints.save import save_pretrained

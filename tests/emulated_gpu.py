@@ -9,9 +9,9 @@ import torch
 
 import bimetal
 from bimetal.backends import selector
-from bimetal.backends.amd import AmdGpu
-from bimetal.backends.compiler import find_compiler
+from bimetal.backends.amd.gpu import AmdGpu
 from bimetal.backends.errors import BackendError
+from bimetal.backends.jit.compiler import find_compiler
 from bimetal.ops.plans import plans
 from tests import emulator
 

@@ -9,14 +9,14 @@ import dataclasses
 import torch
 
 import bimetal
-from bimetal.backends.kernels import load_kernel
+from bimetal.backends.jit.kernels import load_kernel
+from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.selector import require_gpu
 from bimetal.cli.check_cases import Inputs, all_cases
 from bimetal.ops.catalog import all_kernels, gemm_builds
 from bimetal.ops.gemm_plan import run_gemm
 from bimetal.ops.gemm_problem import Operands, Options
 from bimetal.ops.zero_point import quantize_with_zero_point
-from bimetal.parallel import compile_each
 from tests.support import (
     EPILOGUES,
     FP8,

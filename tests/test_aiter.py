@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import bimetal
-from bimetal.backends.aiter_manifest import SHIPPED
+from bimetal.backends.amd.aiter_manifest import SHIPPED
 from bimetal.backends.targets import find_target
 from bimetal.backends.yaml_files import FileError
 from bimetal.cli import main

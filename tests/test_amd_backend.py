@@ -13,9 +13,10 @@ import torch
 from hip import hip
 
 import bimetal
-from bimetal.backends import amd, amd_libraries
+from bimetal.backends.amd import gpu as amd
+from bimetal.backends.amd import libraries as amd_libraries
+from bimetal.backends.amd.hsaco import read_code_object
 from bimetal.backends.gpu import Geometry
-from bimetal.backends.hsaco import read_code_object
 from bimetal.backends.kernel_args import Field, pack_layout
 from bimetal.backends.targets import AMD_TARGETS
 from tests import emulator
@@ -38,7 +39,7 @@ def opened_after_loading(libraries, **environment):
     """What a new process says of device 1, once it has loaded these as torch would."""
     script = (
         "import ctypes, sys, torch\n"
-        "from bimetal.backends.amd import AmdGpu\n"
+        "from bimetal.backends.amd.gpu import AmdGpu\n"
         "libraries = [ctypes.CDLL(path) for path in sys.argv[1:]]\n"
         "gpu = AmdGpu(torch.device('cuda', 1))\n"
         "print(gpu.name, gpu.target.name)"

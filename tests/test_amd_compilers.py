@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import bimetal
-from bimetal.backends import amd_compilers, amd_libraries
-from bimetal.backends.amd_compilers import find_amd_compiler
-from bimetal.backends.compiler import compile_source
-from bimetal.backends.hiprtc import Hiprtc
-from bimetal.backends.hsaco import read_code_object
+from bimetal.backends.amd import compilers as amd_compilers
+from bimetal.backends.amd import libraries as amd_libraries
+from bimetal.backends.amd.compilers import find_amd_compiler
+from bimetal.backends.amd.hiprtc import Hiprtc
+from bimetal.backends.amd.hsaco import read_code_object
+from bimetal.backends.jit.compiler import compile_source
 from bimetal.backends.targets import AMD_TARGETS
 from bimetal.ops.catalog import all_kernels, gemm_builds
 from bimetal.ops.gemm_plan import run_gemm

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import bimetal
-from bimetal.backends.amd_compilers import Clang
-from bimetal.backends.hsaco import read_code_object
+from bimetal.backends.amd.compilers import Clang
+from bimetal.backends.amd.hsaco import read_code_object
 from bimetal.backends.targets import AMD_TARGETS
 from bimetal.cli import main
 from bimetal.cli.build_report import resident_blocks

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import bimetal
-from bimetal.backends.compiler import compile_source
 from bimetal.backends.errors import BackendError, CompileError
+from bimetal.backends.jit.compiler import compile_source
 from bimetal.backends.targets import find_target
 from bimetal.bench import grid, host, limit, operands, peers, sections
 from bimetal.bench.contest import Contest

@@ -7,8 +7,8 @@ import torch
 import yaml
 
 import bimetal
-from bimetal.backends import sources
-from bimetal.backends.bundle import Bundle
+from bimetal.backends.jit import sources
+from bimetal.backends.jit.bundle import Bundle
 from bimetal.backends.targets import find_target
 from bimetal.backends.yaml_files import FileError
 from bimetal.cli import main

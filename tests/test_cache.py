@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from bimetal.backends import cache
-from bimetal.backends.compiler import compile_source
-from bimetal.backends.sources import source_files
+from bimetal.backends.jit import cache
+from bimetal.backends.jit.compiler import compile_source
+from bimetal.backends.jit.sources import source_files
 from bimetal.backends.targets import find_target
 
 SOURCE = 'extern "C" __global__ void fill(int* x) { x[threadIdx.x] = 7; }'
@@ -92,7 +92,7 @@ def run_python(program):
 
 PRELUDE = f"""
 import hashlib, os, pathlib, resource, signal
-from bimetal.backends.compiler import compile_source, find_compiler
+from bimetal.backends.jit.compiler import compile_source, find_compiler
 from bimetal.backends.targets import find_target
 compile = lambda: compile_source({SOURCE!r}, find_target("sm_80"))
 die = lambda *_: os.kill(os.getpid(), signal.SIGKILL)

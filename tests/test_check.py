@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from bimetal.backends import sources
+from bimetal.backends.jit import sources
 from bimetal.cli import check, main
 from bimetal.ops.catalog import all_kernels, gemm_builds
 from tests import emulator

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bimetal.backends.module import Function
+from bimetal.backends.jit.module import Function
 from bimetal.backends.targets import find_target
 from bimetal.ops.catalog import all_kernels, gemm_builds
 from bimetal.tiles.selection import default_loop

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from bimetal import BackendError, CompileError, Module
-from bimetal.backends.compiler import compile_source
+from bimetal.backends.jit.compiler import compile_source
 from bimetal.backends.targets import find_target
 
 SOURCE = """

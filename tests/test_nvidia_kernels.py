@@ -11,9 +11,9 @@ import torch
 
 from bimetal import CompileError, TileConfig
 from bimetal.backends import kernel_args
-from bimetal.backends.compiler import compile_source
+from bimetal.backends.jit.compiler import compile_source
 from bimetal.backends.kernel_args import Field, layout, layout_assertions, pack_layout
-from bimetal.backends.nvrtc import Nvrtc
+from bimetal.backends.nvidia.nvrtc import Nvrtc
 from bimetal.backends.targets import find_target
 from bimetal.ops.catalog import all_kernels, gemm_variants
 from bimetal.tiles.build import Build

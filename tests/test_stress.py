@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import bimetal
-from bimetal.backends.kernels import load_kernel
+from bimetal.backends.jit.kernels import load_kernel
 from bimetal.ops import gemm_tensor_maps
 from bimetal.ops.plans import plans
 from bimetal.tiles.config import Variant

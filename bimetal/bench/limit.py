@@ -6,8 +6,8 @@ import functools
 from torch import Tensor
 
 from bimetal.backends.gpu import Geometry
+from bimetal.backends.jit.module import Module
 from bimetal.backends.kernel_args import Field, pack_layout
-from bimetal.backends.module import Module
 
 MARKER = 0x5EED5EED
 _THREADS = 512

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bimetal.backends import cpu
+from bimetal.backends.cpu import gemm as cpu
 from bimetal.bench.rig import Rig
 from bimetal.tiles.build import GROUP
 from bimetal.tiles.rounding import ceil_div

@@ -9,10 +9,10 @@ from functools import cached_property
 import torch
 
 from bimetal.backends.errors import BackendError
-from bimetal.backends.kernels import Kernel
+from bimetal.backends.jit.kernels import Kernel
+from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.selector import require_gpu
 from bimetal.backends.targets import Target
-from bimetal.parallel import compile_each
 from bimetal.tiles.config import MODES, Shape, Variant
 from bimetal.tiles.selection import select_tile
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import bimetal
-from bimetal.backends.cpu import LARGEST
+from bimetal.backends.cpu.gemm import LARGEST
 from bimetal.backends.kernel_args import dtype_name
 from bimetal.bench.comparisons import BASELINE, comparison
 from bimetal.bench.contest import Call, Check, Contest

@@ -4,14 +4,14 @@ import argparse
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from bimetal.backends.bundle import MANIFEST, Bundle
-from bimetal.backends.compiler import find_compiler
+from bimetal.backends.jit.bundle import MANIFEST, Bundle
+from bimetal.backends.jit.compiler import find_compiler
+from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.selector import best_device, find_gpu
 from bimetal.backends.targets import AMD_TARGETS, Target, find_target
 from bimetal.cli.build_report import resource_table
 from bimetal.cli.options import positive
 from bimetal.ops.catalog import all_kernels
-from bimetal.parallel import compile_each
 from bimetal.tiles.config import MODES
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
-from bimetal.backends.hsaco import KernelInfo, read_code_object
+from bimetal.backends.amd.hsaco import KernelInfo, read_code_object
+from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.targets import KIB, Target
 from bimetal.bench.markdown import table
 from bimetal.ops.catalog import gemm_builds
-from bimetal.parallel import compile_each
 from bimetal.tiles.build import Build
 from bimetal.tiles.rounding import round_up
 

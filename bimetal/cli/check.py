@@ -13,16 +13,16 @@ from torch import Tensor
 from tqdm import tqdm
 
 import bimetal
-from bimetal.backends.compiler import find_compiler
 from bimetal.backends.errors import BackendError
 from bimetal.backends.gpu import Gpu
+from bimetal.backends.jit.compiler import find_compiler
+from bimetal.backends.jit.kernels import Kernel, load_kernel
+from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.kernel_args import dtype_name
-from bimetal.backends.kernels import Kernel, load_kernel
 from bimetal.backends.selector import require_gpu
 from bimetal.cli.check_cases import Case, Inputs, all_cases
 from bimetal.cli.options import positive
 from bimetal.ops.catalog import all_kernels
-from bimetal.parallel import compile_each
 
 _FAULTS_SHOWN = 5  # in each group
 _LINES_SHOWN = 8  # of each fault

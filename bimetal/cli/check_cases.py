@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import bimetal
+from bimetal.backends.jit.kernels import Kernel
 from bimetal.backends.kernel_args import dtype_name
-from bimetal.backends.kernels import Kernel
 from bimetal.backends.targets import Target
 from bimetal.ops.catalog import gemm_builds
 from bimetal.ops.checks import FLOAT_TYPES

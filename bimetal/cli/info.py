@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 import bimetal
-from bimetal.backends.cache import cache_folder
-from bimetal.backends.compiler import find_compiler
+from bimetal.backends.jit.cache import cache_folder
+from bimetal.backends.jit.compiler import find_compiler
 from bimetal.backends.selector import require_gpu
 from bimetal.backends.targets import AMD_TARGETS
 from bimetal.bench.results import installed_version

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bimetal.backends.cpu import LARGEST
+from bimetal.backends.cpu.gemm import LARGEST
 from bimetal.backends.selector import find_gpu
 from bimetal.ops.checks import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, check_dtype, check_tensor, shape_error
 from bimetal.ops.gemm import gemm

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from bimetal.backends.aiter_manifest import AiterGemm
-from bimetal.backends.aiter_objects import load_object
+from bimetal.backends.amd.aiter_manifest import AiterGemm
+from bimetal.backends.amd.aiter_objects import load_object
 from bimetal.backends.gpu import Geometry, Gpu
 from bimetal.tiles.aiter import AiterCall
 from bimetal.tiles.rounding import ceil_div

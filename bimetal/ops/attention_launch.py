@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bimetal.backends.gpu import MAX_LAUNCH_THREADS, Geometry, Gpu
-from bimetal.backends.kernels import Kernel, load_kernel
+from bimetal.backends.jit.kernels import Kernel, load_kernel
 from bimetal.ops.checks import merged_strides
 from bimetal.tiles.rounding import ceil_div
 

@@ -6,7 +6,7 @@ from typing import get_args
 
 import torch
 
-from bimetal.backends.kernels import Kernel
+from bimetal.backends.jit.kernels import Kernel
 from bimetal.backends.targets import Target
 from bimetal.ops.attention_launch import attention_kernels
 from bimetal.ops.quantize_launch import quantize_kernels

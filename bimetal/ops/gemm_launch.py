@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from bimetal.backends.gpu import MAX_LAUNCH_THREADS, Geometry, Gpu
+from bimetal.backends.jit.kernels import load_kernel
 from bimetal.backends.kernel_args import KernelArgs, dtype_code, enum_value, set_divisor
-from bimetal.backends.kernels import load_kernel
 from bimetal.ops.gemm_problem import COEFFICIENTS, Operands, Problem
 from bimetal.ops.gemm_tensor_maps import TensorMaps, describe_block_scales, describe_matrices
 from bimetal.ops.plans import BoundedCache
@@ -21,7 +21,7 @@ from bimetal.tiles.rounding import ceil_div
 from bimetal.tiles.selection import MAX_WORKSPACE_BYTES, select_tile
 
 if TYPE_CHECKING:
-    from bimetal.backends.nvidia import NvidiaGpu
+    from bimetal.backends.nvidia.gpu import NvidiaGpu
 
 Strides = tuple[int, ...]  # of the three dimensions in Problem.sizes
 

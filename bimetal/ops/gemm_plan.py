@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bimetal.backends import cpu
+from bimetal.backends.cpu import gemm as cpu
 from bimetal.ops.checks import merged_strides
 from bimetal.ops.gemm_launch import GemmLaunch, Strides
 from bimetal.ops.gemm_problem import MAX_ROW_BYTES, SCALAR, Operands, Options, Problem, describe

@@ -13,7 +13,7 @@ from bimetal.tiles.counts import count_tiles
 from bimetal.tiles.rounding import ceil_div, round_up
 
 if TYPE_CHECKING:
-    from bimetal.backends.nvidia import NvidiaGpu
+    from bimetal.backends.nvidia.gpu import NvidiaGpu
 
 # Bytes of an element, sizes, strides in bytes, box and swizzle. Dimensions run innermost first.
 Description = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...], int]

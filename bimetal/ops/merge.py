@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bimetal.backends import cpu_attention
+from bimetal.backends.cpu import attention as cpu_attention
 from bimetal.backends.selector import find_gpu
 from bimetal.ops.attention_launch import LENGTHS, MergeLaunch
 from bimetal.ops.checks import FLOAT_TYPES, MAX_EXTENT, check_integer, check_tensor, shape_error

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bimetal.backends import cpu
+from bimetal.backends.cpu import gemm as cpu
 from bimetal.backends.gpu import Gpu
 from bimetal.backends.kernel_args import dtype_code
 from bimetal.backends.selector import find_gpu

@@ -6,10 +6,10 @@ import threading
 import torch
 from torch import Tensor
 
-from bimetal.backends.cpu import LARGEST
+from bimetal.backends.cpu.gemm import LARGEST
 from bimetal.backends.gpu import MAX_LAUNCH_THREADS, Geometry, Gpu
+from bimetal.backends.jit.kernels import Kernel, load_kernel
 from bimetal.backends.kernel_args import dtype_code, dtype_name, enum_value, enumerator, set_divisor
-from bimetal.backends.kernels import Kernel, load_kernel
 from bimetal.backends.targets import Target
 from bimetal.ops.checks import FLOAT_TYPES
 from bimetal.tiles.build import GROUP

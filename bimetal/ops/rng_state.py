@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bimetal.backends import cpu_attention
+from bimetal.backends.cpu import attention as cpu_attention
 from bimetal.backends.selector import find_gpu
 from bimetal.ops.attention_launch import RngStateLaunch
 from bimetal.ops.checks import MAX_EXTENT, check_integer, check_tensor, one_of, shape_error

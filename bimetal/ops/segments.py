@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bimetal.backends import cpu_attention
+from bimetal.backends.cpu import attention as cpu_attention
 from bimetal.backends.selector import find_gpu
 from bimetal.ops.attention_launch import SegmentCountLaunch
 from bimetal.ops.checks import MAX_EXTENT, check_tensor, merged_strides, shape_error

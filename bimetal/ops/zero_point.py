@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bimetal.backends import cpu
+from bimetal.backends.cpu import gemm as cpu
 from bimetal.backends.kernel_args import dtype_code
 from bimetal.backends.selector import find_gpu
 from bimetal.ops.checks import FLOAT_TYPES, MAX_EXTENT, check_tensor, shape_error

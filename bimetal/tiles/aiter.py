@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from bimetal.backends.aiter_manifest import AiterGemm, listed_objects
-from bimetal.backends.aiter_objects import ObjectUnavailableError, find_object
+from bimetal.backends.amd.aiter_manifest import AiterGemm, listed_objects
+from bimetal.backends.amd.aiter_objects import ObjectUnavailableError, find_object
 from bimetal.backends.targets import Target
 from bimetal.tiles.rounding import ceil_div
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from bimetal.backends.cpu import GROUP as GROUP
+from bimetal.backends.cpu.gemm import GROUP as GROUP
+from bimetal.backends.jit.kernels import Kernel
 from bimetal.backends.kernel_args import dtype_name, enumerator
-from bimetal.backends.kernels import Kernel
 from bimetal.backends.targets import KIB, Target
 from bimetal.tiles.config import TileConfig, Variant
 from bimetal.tiles.rounding import round_up

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bimetal.backends.errors import BackendError
-from bimetal.backends.sources import PACKAGE_ROOT
+from bimetal.backends.jit.sources import PACKAGE_ROOT
 from bimetal.backends.targets import Target, find_target
 from bimetal.backends.yaml_files import FileError, Section, check_keys, read_yaml, sections, whole_number
 from bimetal.tiles.build import Build

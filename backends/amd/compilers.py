@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from bimetal.backends.amd_libraries import find_hiprtc, rocm_roots
-from bimetal.backends.errors import BackendError, CompileError
-from bimetal.backends.hiprtc import Hiprtc
-from bimetal.backends.targets import Target
+from ..errors import BackendError, CompileError
+from ..targets import Target
+from .hiprtc import Hiprtc
+from .libraries import find_hiprtc, rocm_roots
 
 _CLANG_RELEASES = (22, 23, 21, 20)  # the tested one first
 

@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from bimetal.backends.files import replace_file
+from ..files import replace_file
 
 _log = logging.getLogger(__name__)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from bimetal.backends.errors import BackendError
+from ..errors import BackendError
 
 _ELF_MACHINE_AMDGPU = 224
 _NOTE_SEGMENT = 4

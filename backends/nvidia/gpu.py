@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from bimetal.backends.errors import BackendError
-from bimetal.backends.gpu import Geometry, Gpu, Handle, Launch
-from bimetal.backends.kernel_args import KernelArgs
-from bimetal.backends.targets import find_target
+from ..errors import BackendError
+from ..gpu import Geometry, Gpu, Handle, Launch
+from ..kernel_args import KernelArgs
+from ..targets import find_target
 
 try:
     from cuda.bindings import driver

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bimetal.backends.amd_libraries import hip_runtime
-from bimetal.backends.errors import BackendError
-from bimetal.backends.gpu import Geometry, Gpu, Handle, Launch
-from bimetal.backends.hsaco import KernelInfo, read_code_object
-from bimetal.backends.kernel_args import KernelArgs
-from bimetal.backends.targets import AMD_TARGETS
+from ..errors import BackendError
+from ..gpu import Geometry, Gpu, Handle, Launch
+from ..kernel_args import KernelArgs
+from ..targets import AMD_TARGETS
+from .hsaco import KernelInfo, read_code_object
+from .libraries import hip_runtime
 
 # The keys of hipModuleLaunchKernel's `extra` list.
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3

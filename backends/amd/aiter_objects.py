@@ -7,10 +7,10 @@ import os
 import struct
 from pathlib import Path
 
-from bimetal.backends.aiter_manifest import AiterGemm
-from bimetal.backends.errors import BackendError
-from bimetal.backends.gpu import Gpu
-from bimetal.backends.module import Function, Module
+from ..errors import BackendError
+from ..gpu import Gpu
+from ..jit.module import Function, Module
+from .aiter_manifest import AiterGemm
 
 _TWO_NOPS = struct.pack("<2I", 0xBF800000, 0xBF800000)
 _BUFFER_ENCODING = 0b111000  # the top bits of a buffer instruction's first word

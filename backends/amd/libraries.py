@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from bimetal.backends.errors import BackendError
+from ..errors import BackendError
 
 
 def loaded_libraries(name: str) -> list[str]:

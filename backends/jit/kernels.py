@@ -5,15 +5,15 @@ import functools
 import logging
 from dataclasses import dataclass
 
-from bimetal.backends.bundle import chosen_bundle
-from bimetal.backends.cache import cache_key
-from bimetal.backends.compiler import Compiler, compile_source, find_compiler
-from bimetal.backends.errors import BackendError
-from bimetal.backends.gpu import Gpu
-from bimetal.backends.kernel_args import KernelArgs, layout, layout_assertions
-from bimetal.backends.module import Function, Module
-from bimetal.backends.sources import headers_of
-from bimetal.backends.targets import Target
+from ..errors import BackendError
+from ..gpu import Gpu
+from ..kernel_args import KernelArgs, layout, layout_assertions
+from ..targets import Target
+from .bundle import chosen_bundle
+from .cache import cache_key
+from .compiler import Compiler, compile_source, find_compiler
+from .module import Function, Module
+from .sources import headers_of
 
 _log = logging.getLogger(__name__)
 

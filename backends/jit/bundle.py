@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import yaml
 
-from bimetal.backends.errors import BackendError
-from bimetal.backends.files import replace_file
-from bimetal.backends.hsaco import read_code_object
-from bimetal.backends.targets import Target
-from bimetal.backends.yaml_files import FileError, check_keys, read_yaml, sections
+from ..amd.hsaco import read_code_object
+from ..errors import BackendError
+from ..files import replace_file
+from ..targets import Target
+from ..yaml_files import FileError, check_keys, read_yaml, sections
 
 VERSION = 1
 MANIFEST = "manifest.yaml"

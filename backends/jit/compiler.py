@@ -4,9 +4,9 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from bimetal.backends import cache
-from bimetal.backends.sources import headers_of
-from bimetal.backends.targets import Target
+from ..targets import Target
+from . import cache
+from .sources import headers_of
 
 
 class Compiler(Protocol):
@@ -19,10 +19,10 @@ class Compiler(Protocol):
 @functools.cache
 def find_compiler(target_name: str) -> Compiler:
     if target_name.startswith("sm_"):
-        from bimetal.backends.nvrtc import Nvrtc
+        from ..nvidia.nvrtc import Nvrtc
 
         return Nvrtc()
-    from bimetal.backends.amd_compilers import find_amd_compiler
+    from ..amd.compilers import find_amd_compiler
 
     return find_amd_compiler(target_name)
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from bimetal.backends import cache
-from bimetal.backends.errors import BackendError, CompileError
-from bimetal.backends.targets import Target
+from ..errors import BackendError, CompileError
+from ..jit import cache
+from ..targets import Target
 
 _OLDEST = (6, 3)
 _OLDEST_FOR = {"gfx950": (7, 0)}

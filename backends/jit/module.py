@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from bimetal.backends.compiler import compile_source
-from bimetal.backends.errors import BackendError
-from bimetal.backends.gpu import Dim3, Geometry, Gpu, Handle, Launch
-from bimetal.backends.kernel_args import Field, KernelArgs, pack_layout
-from bimetal.backends.selector import require_gpu
-from bimetal.backends.targets import Target
+from ..errors import BackendError
+from ..gpu import Dim3, Geometry, Gpu, Handle, Launch
+from ..kernel_args import Field, KernelArgs, pack_layout
+from ..selector import require_gpu
+from ..targets import Target
+from .compiler import compile_source
 
 Device = torch.device | str | int | None
 Extent = int | Sequence[int]

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bimetal.backends.kernel_args import SCALAR_TYPES, Field, KernelArgs, pack_layout
-from bimetal.backends.sources import PACKAGE_ROOT
-from bimetal.backends.targets import AMD_TARGETS
-from bimetal.backends.yaml_files import Section, check_keys, read_yaml, sections, whole_number
+from ..jit.sources import PACKAGE_ROOT
+from ..kernel_args import SCALAR_TYPES, Field, KernelArgs, pack_layout
+from ..targets import AMD_TARGETS
+from ..yaml_files import Section, check_keys, read_yaml, sections, whole_number
 
 VERSION = 1
 SHIPPED = PACKAGE_ROOT / "configs" / "aiter.yaml"

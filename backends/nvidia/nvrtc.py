@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bimetal.backends.errors import BackendError, CompileError
-from bimetal.backends.targets import Target
+from ..errors import BackendError, CompileError
+from ..targets import Target
 
 
 class Nvrtc:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 # Not resolved: in a checkout this file is reached through a link, and both ends have hip/ and cuda/ beside it.
-PACKAGE_ROOT = Path(__file__).parent.parent
+PACKAGE_ROOT = Path(__file__).parents[2]
 
 
 @functools.cache

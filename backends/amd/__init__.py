@@ -1,0 +1,1 @@
+"""AMD GPUs: the runtime, the compilers, and code objects, AITER's among them."""

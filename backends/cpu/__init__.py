@@ -1,0 +1,1 @@
+"""The kernels' numerics in plain torch. They are for correctness, not for speed."""
