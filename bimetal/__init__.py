@@ -8,15 +8,15 @@ from bimetal.checkpoints.load import from_pretrained
 from bimetal.checkpoints.save import save_pretrained
 from bimetal.nn.compiling import compile_options
 from bimetal.nn.convert import quantize_
-from bimetal.ops.aiter import gemm_a8w8_asm
-from bimetal.ops.gemm import gemm
-from bimetal.ops.linear import conv1x1, linear
-from bimetal.ops.merge import merge_prefill_decode_output
-from bimetal.ops.plans import reload_configs
-from bimetal.ops.quantize import quantize, quantize_asymmetric
-from bimetal.ops.rng_state import AttentionBackend, get_rng_offset, populate_rng_state, set_rng_offset
-from bimetal.ops.segments import num_segments, num_segments_on_device
-from bimetal.ops.shuffle import shuffle_weight
+from bimetal.ops.aiter.a8w8 import gemm_a8w8_asm
+from bimetal.ops.attention.merge import merge_prefill_decode_output
+from bimetal.ops.attention.rng_state import AttentionBackend, get_rng_offset, populate_rng_state, set_rng_offset
+from bimetal.ops.attention.segments import num_segments, num_segments_on_device
+from bimetal.ops.core.op import reload_configs
+from bimetal.ops.gemm.dense import gemm
+from bimetal.ops.gemm.linear import conv1x1, linear
+from bimetal.ops.gemm.shuffle import shuffle_weight
+from bimetal.ops.quantize.scaled import quantize, quantize_asymmetric
 from bimetal.tiles.config import TileConfig
 
 __version__ = "0.1.0"

@@ -12,7 +12,7 @@ from bimetal.backends import selector
 from bimetal.backends.amd.gpu import AmdGpu
 from bimetal.backends.errors import BackendError
 from bimetal.backends.jit.compiler import find_compiler
-from bimetal.ops.plans import plans
+from bimetal.ops.core.op import plans
 from tests import emulator
 
 CPU = torch.device("cpu")

@@ -13,10 +13,10 @@ from bimetal.backends.jit.kernels import load_kernel
 from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.selector import require_gpu
 from bimetal.cli.check_cases import Inputs, all_cases
-from bimetal.ops.catalog import all_kernels, gemm_builds
-from bimetal.ops.gemm_plan import run_gemm
-from bimetal.ops.gemm_problem import Operands, Options
-from bimetal.ops.zero_point import quantize_with_zero_point
+from bimetal.ops.gemm.kernels import all_kernels, gemm_builds
+from bimetal.ops.gemm.plan import run_gemm
+from bimetal.ops.gemm.problem import Operands, Options
+from bimetal.ops.quantize.zero_point import quantize_with_zero_point
 from tests.support import (
     EPILOGUES,
     FP8,

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 import bimetal
-from bimetal.ops.gemm_plan import run_gemm
-from bimetal.ops.gemm_problem import Operands, Options
+from bimetal.ops.gemm.plan import run_gemm
+from bimetal.ops.gemm.problem import Operands, Options
 from bimetal.tiles.config import TileConfig, Variant
 from tests.support import FP8, GUARD, POISON, assert_gemm, random_operand, random_scale, shuffled
 

@@ -15,9 +15,9 @@ from bimetal.backends.amd.hiprtc import Hiprtc
 from bimetal.backends.amd.hsaco import read_code_object
 from bimetal.backends.jit.compiler import compile_source
 from bimetal.backends.targets import AMD_TARGETS
-from bimetal.ops.catalog import all_kernels, gemm_builds
-from bimetal.ops.gemm_plan import run_gemm
-from bimetal.ops.gemm_problem import Operands, Options
+from bimetal.ops.gemm.kernels import all_kernels, gemm_builds
+from bimetal.ops.gemm.plan import run_gemm
+from bimetal.ops.gemm.problem import Operands, Options
 from bimetal.tiles.config import Variant
 from tests.emulated_gpu import amd_compiler, emulated_gpu
 from tests.support import Guarded, assert_gemm, assert_same_bits, random_block_problem, random_problem

@@ -8,7 +8,7 @@ import torch
 import bimetal
 from bimetal import AttentionBackend
 from bimetal.backends.targets import find_target
-from bimetal.ops.attention_launch import attention_kernels
+from bimetal.ops.attention.launch import attention_kernels
 from tests.support import Guarded
 
 SEED = -0x123456789ABCDEF

@@ -12,8 +12,8 @@ from bimetal.backends.jit.bundle import Bundle
 from bimetal.backends.targets import find_target
 from bimetal.backends.yaml_files import FileError
 from bimetal.cli import main
-from bimetal.ops.catalog import all_kernels
-from bimetal.ops.quantize_launch import quantize_kernel
+from bimetal.ops.gemm.kernels import all_kernels
+from bimetal.ops.quantize.launch import quantize_kernel
 from tests import emulator
 from tests.emulated_gpu import amd_compiler, emulated_gpu
 from tests.support import assert_gemm, assert_same_bits, random_problem

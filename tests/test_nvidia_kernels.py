@@ -15,9 +15,9 @@ from bimetal.backends.jit.compiler import compile_source
 from bimetal.backends.kernel_args import Field, layout, layout_assertions, pack_layout
 from bimetal.backends.nvidia.nvrtc import Nvrtc
 from bimetal.backends.targets import find_target
-from bimetal.ops.catalog import all_kernels, gemm_variants
-from bimetal.tiles.build import Build
+from bimetal.ops.gemm.kernels import all_kernels, gemm_variants
 from bimetal.tiles.config import MODES, Shape, Variant
+from bimetal.tiles.loops.loop import Build
 from bimetal.tiles.selection import listed_builds, select_tile
 from tests.support import EPILOGUES
 

@@ -14,7 +14,7 @@ import torch
 
 import bimetal
 from bimetal.backends.targets import find_target
-from bimetal.ops.catalog import gemm_builds
+from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.tiles.config import Variant
 from bimetal.tiles.selection import default_loop
 from tests.random_gemm import FLOATS, Placed, RandomGemm

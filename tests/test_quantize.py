@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import bimetal
-from bimetal.ops.zero_point import quantize_with_zero_point
+from bimetal.ops.quantize.zero_point import quantize_with_zero_point
 from tests.support import FNUZ, FP8, assert_gemm, assert_same_bits, embedded, random_scale, saturate
 
 LARGEST = {torch.int8: 127, FP8: 448, FNUZ: 240}

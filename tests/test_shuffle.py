@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import bimetal
-from bimetal.ops.gemm_problem import Operands, Options
-from bimetal.ops.shuffle import make_shuffled_plan
+from bimetal.ops.gemm.problem import Operands, Options
+from bimetal.ops.gemm.shuffle import make_shuffled_plan
 from tests.support import FP8, Guarded, assert_gemm, assert_same_bits, bits, random_operand, random_problem
 
 

@@ -15,9 +15,9 @@ import torch
 
 import bimetal
 from bimetal.backends.jit.kernels import load_kernel
-from bimetal.ops import gemm_tensor_maps
-from bimetal.ops.plans import plans
+from bimetal.ops.core.op import plans
 from bimetal.tiles.config import Variant
+from bimetal.tiles.loops import tensor_maps
 from bimetal.tiles.selection import candidate_builds, default_loop
 from tests.support import assert_gemm, random_problem
 
@@ -68,7 +68,7 @@ class Worker:
 @pytest.mark.needs("native")  # the emulator remembers every view that it is given
 def test_threads_with_changing_shapes_stay_right_and_memory_stays_flat(backend, request, monkeypatch):
     calls, device = request.config.getoption("calls"), backend.device
-    caches = (plans, gemm_tensor_maps._encoded)
+    caches = (plans, tensor_maps._encoded)
     for cache in caches:  # a short run would not fill them, and they must be full before memory can be flat
         cache.clear()
         monkeypatch.setattr(cache, "_limit", min(cache._limit, calls // 24))
@@ -92,7 +92,7 @@ def test_threads_with_changing_shapes_stay_right_and_memory_stays_flat(backend, 
         history.append(Memory.in_use(device))
         print(history[-1], "with caches of", [len(cache) for cache in caches], flush=True)
     assert len(plans) == plans._limit
-    assert len(gemm_tensor_maps._encoded) <= gemm_tensor_maps._encoded._limit
+    assert len(tensor_maps._encoded) <= tensor_maps._encoded._limit
     middle, last = history[ROUNDS // 2 - 1], history[-1]
     # Full caches still differ in what they hold. One object lost per call, or ten per plan, is more than this.
     assert last.python_blocks - middle.python_blocks < 1000 + calls // 4
@@ -102,7 +102,7 @@ def test_threads_with_changing_shapes_stay_right_and_memory_stays_flat(backend, 
 
 FORKS = """
 import os, signal, sys, torch, bimetal
-from bimetal.ops.plans import plans
+from bimetal.ops.core.op import plans
 a = torch.ones(4, 64, dtype=torch.int8).to(sys.argv[1])
 call = lambda: bimetal.gemm(a, a, 1.0, 1.0)[0, 0].item()
 assert call() == 64

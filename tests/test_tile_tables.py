@@ -13,9 +13,9 @@ from bimetal import TileConfig
 from bimetal.backends.targets import AMD_TARGETS, find_target
 from bimetal.backends.yaml_files import FileError
 from bimetal.cli import main
-from bimetal.ops.catalog import gemm_variants
+from bimetal.ops.gemm.kernels import gemm_variants
 from bimetal.tiles.config import Shape, Variant
-from bimetal.tiles.cost import estimate
+from bimetal.tiles.loops.wgmma_cost import estimate
 from bimetal.tiles.selection import candidate_builds, select_tile, useful_splits
 from bimetal.tiles.tables import read_table, tables_for
 from tests import emulator

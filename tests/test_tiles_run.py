@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import bimetal
-from bimetal.ops.gemm_plan import run_gemm
-from bimetal.ops.gemm_problem import Operands, Options
+from bimetal.ops.gemm.plan import run_gemm
+from bimetal.ops.gemm.problem import Operands, Options
 from bimetal.tiles.config import MODES, Variant
 from bimetal.tiles.selection import default_loop, listed_builds
 from tests.support import FP8, Guarded, assert_gemm, embedded, random_block_problem, random_problem, with_processors

@@ -24,8 +24,8 @@ from bimetal.bench.progress import progress
 from bimetal.bench.rig import Rig
 from bimetal.bench.settings import LLAMA_8B, Record, Settings, phase_of
 from bimetal.tiles.aiter import WEIGHT_LAYOUT
-from bimetal.tiles.build import GROUP
 from bimetal.tiles.config import Shape, Variant
+from bimetal.tiles.loops.loop import GROUP
 
 BASELINE = "baseline"
 _ACTIVATIONS = {

@@ -13,7 +13,7 @@ from bimetal.bench.peers import PEERS, Bind
 from bimetal.bench.progress import progress
 from bimetal.bench.rig import Rig
 from bimetal.bench.settings import LLAMA_8B, LLAMA_70B_SHARDS, Record, Settings
-from bimetal.ops.gemm import gemm
+from bimetal.ops.gemm.dense import gemm
 from bimetal.tiles.config import Shape
 from bimetal.tiles.selection import select_tile
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bimetal.backends.cpu import gemm as cpu
 from bimetal.bench.rig import Rig
-from bimetal.tiles.build import GROUP
+from bimetal.tiles.loops.loop import GROUP
 from bimetal.tiles.rounding import ceil_div
 
 COLD_BYTES = 256 << 20  # several times an L2 cache

@@ -16,7 +16,7 @@ from bimetal.bench.operands import QUANTIZED_TOLERANCE, dequantize, random_matri
 from bimetal.bench.progress import progress
 from bimetal.bench.rig import Rig
 from bimetal.bench.settings import Record, Settings
-from bimetal.tiles.build import GROUP
+from bimetal.tiles.loops.loop import GROUP
 from bimetal.tiles.rounding import ceil_div
 
 _HEAD_DIM = 128

@@ -11,7 +11,7 @@ from bimetal.checkpoints.compressed_tensors import unsupported
 from bimetal.checkpoints.files import StoredTensors
 from bimetal.nn.linear import Linear
 from bimetal.nn.scheme import Scheme
-from bimetal.ops.checks import FLOAT_TYPES, one_of, shape_error
+from bimetal.ops.core.checks import FLOAT_TYPES, one_of, shape_error
 
 _ZERO_POINT_TYPES = (torch.int8, torch.int32)
 

@@ -11,7 +11,7 @@ from bimetal.backends.selector import best_device, find_gpu
 from bimetal.backends.targets import AMD_TARGETS, Target, find_target
 from bimetal.cli.build_report import resource_table
 from bimetal.cli.options import positive
-from bimetal.ops.catalog import all_kernels
+from bimetal.ops.gemm.kernels import all_kernels
 from bimetal.tiles.config import MODES
 
 

@@ -6,8 +6,8 @@ from bimetal.backends.amd.hsaco import KernelInfo, read_code_object
 from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.targets import KIB, Target
 from bimetal.bench.markdown import table
-from bimetal.ops.catalog import gemm_builds
-from bimetal.tiles.build import Build
+from bimetal.ops.gemm.kernels import gemm_builds
+from bimetal.tiles.loops.loop import Build
 from bimetal.tiles.rounding import round_up
 
 _SIMDS = 4  # in a CDNA compute unit, and in an RDNA workgroup processor

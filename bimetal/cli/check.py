@@ -22,7 +22,7 @@ from bimetal.backends.kernel_args import dtype_name
 from bimetal.backends.selector import require_gpu
 from bimetal.cli.check_cases import Case, Inputs, all_cases
 from bimetal.cli.options import positive
-from bimetal.ops.catalog import all_kernels
+from bimetal.ops.gemm.kernels import all_kernels
 
 _FAULTS_SHOWN = 5  # in each group
 _LINES_SHOWN = 8  # of each fault

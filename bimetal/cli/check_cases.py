@@ -12,13 +12,13 @@ import bimetal
 from bimetal.backends.jit.kernels import Kernel
 from bimetal.backends.kernel_args import dtype_name
 from bimetal.backends.targets import Target
-from bimetal.ops.catalog import gemm_builds
-from bimetal.ops.checks import FLOAT_TYPES
-from bimetal.ops.gemm_plan import run_gemm
-from bimetal.ops.gemm_problem import Operands, Options
-from bimetal.ops.quantize import GRANULARITIES
-from bimetal.ops.zero_point import quantize_with_zero_point
-from bimetal.tiles.build import GROUP, Build
+from bimetal.ops.core.checks import FLOAT_TYPES
+from bimetal.ops.gemm.kernels import gemm_builds
+from bimetal.ops.gemm.plan import run_gemm
+from bimetal.ops.gemm.problem import Operands, Options
+from bimetal.ops.quantize.scaled import GRANULARITIES
+from bimetal.ops.quantize.zero_point import quantize_with_zero_point
+from bimetal.tiles.loops.loop import GROUP, Build
 from bimetal.tiles.rounding import ceil_div
 
 _FILLER = 77  # in an output, and around it, before the call

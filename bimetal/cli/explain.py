@@ -11,9 +11,9 @@ from bimetal.backends.selector import best_device, find_gpu
 from bimetal.backends.targets import Target, find_target
 from bimetal.cli.options import positive
 from bimetal.tiles.aiter import MAX_SPLIT_K, WEIGHT_LAYOUT, AiterCall, select_object
-from bimetal.tiles.build import Build
 from bimetal.tiles.config import MODES, Shape, Variant
 from bimetal.tiles.counts import count_blocks, count_tiles
+from bimetal.tiles.loops.loop import Build
 from bimetal.tiles.selection import select_tile
 
 ASSUMED_ARCH = "sm_90a"

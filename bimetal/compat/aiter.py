@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from bimetal.ops.aiter import gemm_a8w8_asm
-from bimetal.ops.gemm import gemm
-from bimetal.ops.gemm_shuffled import gemm_shuffled
-from bimetal.ops.renaming import calling
-from bimetal.ops.shuffle import shuffle_weight
+from bimetal.ops.aiter.a8w8 import gemm_a8w8_asm
+from bimetal.ops.core.renaming import calling
+from bimetal.ops.gemm.dense import gemm
+from bimetal.ops.gemm.shuffle import shuffle_weight
+from bimetal.ops.gemm.shuffled import gemm_shuffled
 
 __all__ = ["gemm_a8w8", "gemm_a8w8_asm", "gemm_a8w8_blockscale", "gemm_a8w8_bpreshuffle", "shuffle_weight"]
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from bimetal.nn.no_gradient import refusing_backward
 from bimetal.nn.scheme import Scheme
-from bimetal.ops.checks import FLOAT_TYPES, check_dtype, check_integer, check_tensor, one_of, shape_error
-from bimetal.ops.gemm import gemm
-from bimetal.ops.quantize import quantize, quantize_asymmetric
-from bimetal.ops.zero_point import quantize_with_zero_point
+from bimetal.ops.core.checks import FLOAT_TYPES, check_dtype, check_integer, check_tensor, one_of, shape_error
+from bimetal.ops.gemm.dense import gemm
+from bimetal.ops.quantize.scaled import quantize, quantize_asymmetric
+from bimetal.ops.quantize.zero_point import quantize_with_zero_point
 
 
 class Linear(torch.nn.Module):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bimetal.ops.plans import register_op
+from bimetal.ops.core.op import register_op
 
 
 class _NoGradient(torch.autograd.Function):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from bimetal.backends.selector import find_gpu
-from bimetal.ops.checks import check_dtype, one_of
-from bimetal.tiles.build import GROUP
+from bimetal.ops.core.checks import check_dtype, one_of
+from bimetal.tiles.loops.loop import GROUP
 from bimetal.tiles.rounding import ceil_div
 
 _INPUTS_FOR_WEIGHTS = {

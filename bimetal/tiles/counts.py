@@ -1,7 +1,7 @@
 """How many tiles and blocks a build makes of a shape."""
 
-from bimetal.tiles.build import Build
 from bimetal.tiles.config import Shape
+from bimetal.tiles.loops.loop import Build
 from bimetal.tiles.rounding import ceil_div
 
 

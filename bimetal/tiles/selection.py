@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from bimetal.backends.targets import Target
-from bimetal.tiles.build import Build
 from bimetal.tiles.config import LOOPS, Shape, TileConfig, Variant
-from bimetal.tiles.cost import estimate
 from bimetal.tiles.counts import count_tiles
+from bimetal.tiles.loops.loop import Build
+from bimetal.tiles.loops.wgmma_cost import estimate
 from bimetal.tiles.rates import Rates
 from bimetal.tiles.rounding import ceil_div
 from bimetal.tiles.tables import Candidate, tables_for

@@ -12,8 +12,8 @@ from bimetal.backends.errors import BackendError
 from bimetal.backends.jit.sources import PACKAGE_ROOT
 from bimetal.backends.targets import Target, find_target
 from bimetal.backends.yaml_files import FileError, Section, check_keys, read_yaml, sections, whole_number
-from bimetal.tiles.build import Build
 from bimetal.tiles.config import MODES, Shape, TileConfig, Variant
+from bimetal.tiles.loops.loop import Build
 from bimetal.tiles.rates import Rates
 
 VERSION = 1

@@ -7,9 +7,9 @@ to back as `bimetal tune` has them. Those of the mma loop are estimates.
 
 import math
 
-from bimetal.tiles.build import GROUP, Build
 from bimetal.tiles.config import Shape
 from bimetal.tiles.counts import count_tiles
+from bimetal.tiles.loops.loop import GROUP, Build
 from bimetal.tiles.rates import Rates
 from bimetal.tiles.rounding import ceil_div, round_up
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch._C import _increment_version
 
-from bimetal.ops.overlap import byte_span, check_distinct_elements, check_no_overlap
+from bimetal.ops.core.overlap import byte_span, check_distinct_elements, check_no_overlap
 
 _Result = TypeVar("_Result")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bimetal.backends.gpu import Gpu
 from bimetal.backends.selector import find_gpu
-from bimetal.ops.checks import (
+from bimetal.ops.core.checks import (
     BYTE_TYPES,
     FLOAT_TYPES,
     FP8_TYPES,
@@ -21,9 +21,9 @@ from bimetal.ops.checks import (
     one_of,
     shape_error,
 )
-from bimetal.ops.overlap import check_distinct_elements
-from bimetal.tiles.build import GROUP
+from bimetal.ops.core.overlap import check_distinct_elements
 from bimetal.tiles.config import Shape, Summation, TileConfig, Variant
+from bimetal.tiles.loops.loop import GROUP
 from bimetal.tiles.rounding import ceil_div
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from bimetal.backends.kernel_args import KernelArgs, dtype_code
-from bimetal.ops.plans import BoundedCache
-from bimetal.tiles.build import GROUP, Build
+from bimetal.ops.core.op import BoundedCache
 from bimetal.tiles.config import Shape
 from bimetal.tiles.counts import count_tiles
+from bimetal.tiles.loops.loop import GROUP, Build
 from bimetal.tiles.rounding import ceil_div, round_up
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bimetal.ops.gemm_plan import run_gemm
-from bimetal.ops.gemm_problem import output_shape
-from bimetal.ops.plans import needs_dispatcher, register_op
+from bimetal.ops.core.op import needs_dispatcher, register_op
+from bimetal.ops.gemm.plan import run_gemm
+from bimetal.ops.gemm.problem import output_shape
 from bimetal.tiles.config import TileConfig
 
 _TILE_FIELDS = tuple(TileConfig.__dataclass_fields__)

@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from bimetal.ops.checks import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, check_number, check_tensor, shape_error
-from bimetal.ops.gemm import gemm
-from bimetal.ops.gemm_problem import Operands, Options, describe
-from bimetal.ops.plans import find_plan, keep_plan, library, needs_dispatcher
-from bimetal.ops.quantize import quantize, scale_shape
-from bimetal.ops.renaming import calling
-from bimetal.tiles.build import GROUP
+from bimetal.ops.core.checks import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, check_number, check_tensor, shape_error
+from bimetal.ops.core.op import find_plan, keep_plan, library, needs_dispatcher
+from bimetal.ops.core.renaming import calling
+from bimetal.ops.gemm.dense import gemm
+from bimetal.ops.gemm.problem import Operands, Options, describe
+from bimetal.ops.quantize.scaled import quantize, scale_shape
+from bimetal.tiles.loops.loop import GROUP
 
 _NAMES = {"a": "x", "b": "weight", "a_scale": "input_scale", "b_scale": "weight_scale", "out_scale": "output_scale"}
 

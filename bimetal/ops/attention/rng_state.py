@@ -9,10 +9,10 @@ from torch import Tensor
 
 from bimetal.backends.cpu import attention as cpu_attention
 from bimetal.backends.selector import find_gpu
-from bimetal.ops.attention_launch import RngStateLaunch
-from bimetal.ops.checks import MAX_EXTENT, check_integer, check_tensor, one_of, shape_error
-from bimetal.ops.in_place import guarding_writes
-from bimetal.ops.plans import find_plan, keep_plan, needs_dispatcher, register_op
+from bimetal.ops.attention.launch import RngStateLaunch
+from bimetal.ops.core.checks import MAX_EXTENT, check_integer, check_tensor, one_of, shape_error
+from bimetal.ops.core.in_place import guarding_writes
+from bimetal.ops.core.op import find_plan, keep_plan, needs_dispatcher, register_op
 from bimetal.tiles.rounding import ceil_div
 
 _MAX_OFFSET = 2**63 - 1

@@ -11,7 +11,7 @@ from bimetal.backends.cpu import gemm as cpu
 from bimetal.backends.gpu import Gpu
 from bimetal.backends.kernel_args import dtype_code
 from bimetal.backends.selector import find_gpu
-from bimetal.ops.checks import (
+from bimetal.ops.core.checks import (
     BYTE_TYPES,
     FLOAT_TYPES,
     MAX_EXTENT,
@@ -23,9 +23,9 @@ from bimetal.ops.checks import (
     one_of,
     shape_error,
 )
-from bimetal.ops.plans import find_plan, keep_plan, needs_dispatcher, register_op
-from bimetal.ops.quantize_launch import QuantizeLaunch, pieces
-from bimetal.tiles.build import GROUP
+from bimetal.ops.core.op import find_plan, keep_plan, needs_dispatcher, register_op
+from bimetal.ops.quantize.launch import QuantizeLaunch, pieces
+from bimetal.tiles.loops.loop import GROUP
 from bimetal.tiles.rounding import ceil_div
 
 GRANULARITIES = ("tensor", "token", "group", "block")

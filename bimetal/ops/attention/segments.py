@@ -7,9 +7,9 @@ from torch import Tensor
 
 from bimetal.backends.cpu import attention as cpu_attention
 from bimetal.backends.selector import find_gpu
-from bimetal.ops.attention_launch import SegmentCountLaunch
-from bimetal.ops.checks import MAX_EXTENT, check_tensor, merged_strides, shape_error
-from bimetal.ops.plans import find_plan, keep_plan, needs_dispatcher, register_op
+from bimetal.ops.attention.launch import SegmentCountLaunch
+from bimetal.ops.core.checks import MAX_EXTENT, check_tensor, merged_strides, shape_error
+from bimetal.ops.core.op import find_plan, keep_plan, needs_dispatcher, register_op
 
 
 def num_segments(cu_seqlens: Tensor) -> int:

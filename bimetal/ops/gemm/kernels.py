@@ -8,11 +8,11 @@ import torch
 
 from bimetal.backends.jit.kernels import Kernel
 from bimetal.backends.targets import Target
-from bimetal.ops.attention_launch import attention_kernels
-from bimetal.ops.quantize_launch import quantize_kernels
-from bimetal.ops.shuffle import LAYOUTS
-from bimetal.tiles.build import Build, Epilogue
+from bimetal.ops.attention.launch import attention_kernels
+from bimetal.ops.gemm.shuffle import LAYOUTS
+from bimetal.ops.quantize.launch import quantize_kernels
 from bimetal.tiles.config import MODES, Variant
+from bimetal.tiles.loops.loop import Build, Epilogue
 from bimetal.tiles.selection import listed_builds
 
 

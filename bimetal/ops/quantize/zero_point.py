@@ -8,9 +8,9 @@ from torch import Tensor
 from bimetal.backends.cpu import gemm as cpu
 from bimetal.backends.kernel_args import dtype_code
 from bimetal.backends.selector import find_gpu
-from bimetal.ops.checks import FLOAT_TYPES, MAX_EXTENT, check_tensor, shape_error
-from bimetal.ops.plans import find_plan, keep_plan, needs_dispatcher, register_op
-from bimetal.ops.quantize_launch import QuantizeLaunch, pieces
+from bimetal.ops.core.checks import FLOAT_TYPES, MAX_EXTENT, check_tensor, shape_error
+from bimetal.ops.core.op import find_plan, keep_plan, needs_dispatcher, register_op
+from bimetal.ops.quantize.launch import QuantizeLaunch, pieces
 
 _Plan = Callable[[Tensor, Tensor, Tensor], Tensor]
 

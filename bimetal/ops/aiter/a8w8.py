@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from bimetal.backends.selector import find_gpu
-from bimetal.ops.aiter_launch import AiterLaunch
-from bimetal.ops.checks import FLOAT_TYPES, check_integer, check_tensor, one_of, shape_error
-from bimetal.ops.gemm_problem import MAX_INT8_K, Operands, Options
-from bimetal.ops.in_place import guarding_writes
-from bimetal.ops.plans import find_plan, keep_plan, needs_dispatcher, register_op
-from bimetal.ops.shuffle import check_layout, make_shuffled_plan
+from bimetal.ops.aiter.launch import AiterLaunch
+from bimetal.ops.core.checks import FLOAT_TYPES, check_integer, check_tensor, one_of, shape_error
+from bimetal.ops.core.in_place import guarding_writes
+from bimetal.ops.core.op import find_plan, keep_plan, needs_dispatcher, register_op
+from bimetal.ops.gemm.problem import MAX_INT8_K, Operands, Options
+from bimetal.ops.gemm.shuffle import check_layout, make_shuffled_plan
 from bimetal.tiles.aiter import MAX_SPLIT_K, WEIGHT_LAYOUT, AiterCall, select_object
 
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from bimetal.backends.cpu import attention as cpu_attention
 from bimetal.backends.selector import find_gpu
-from bimetal.ops.attention_launch import LENGTHS, MergeLaunch
-from bimetal.ops.checks import FLOAT_TYPES, MAX_EXTENT, check_integer, check_tensor, shape_error
-from bimetal.ops.in_place import guarding_writes
-from bimetal.ops.plans import find_plan, keep_plan, needs_dispatcher, register_op
+from bimetal.ops.attention.launch import LENGTHS, MergeLaunch
+from bimetal.ops.core.checks import FLOAT_TYPES, MAX_EXTENT, check_integer, check_tensor, shape_error
+from bimetal.ops.core.in_place import guarding_writes
+from bimetal.ops.core.op import find_plan, keep_plan, needs_dispatcher, register_op
 
 _TENSORS = ("encoder_res", "decoder_res", *LENGTHS)
 

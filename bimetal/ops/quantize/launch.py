@@ -11,8 +11,8 @@ from bimetal.backends.gpu import MAX_LAUNCH_THREADS, Geometry, Gpu
 from bimetal.backends.jit.kernels import Kernel, load_kernel
 from bimetal.backends.kernel_args import dtype_code, dtype_name, enum_value, enumerator, set_divisor
 from bimetal.backends.targets import Target
-from bimetal.ops.checks import FLOAT_TYPES
-from bimetal.tiles.build import GROUP
+from bimetal.ops.core.checks import FLOAT_TYPES
+from bimetal.tiles.loops.loop import GROUP
 from bimetal.tiles.rounding import ceil_div
 
 _WIDE = 8  # elements per access, where alignment allows

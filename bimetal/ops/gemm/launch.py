@@ -11,12 +11,12 @@ from torch import Tensor
 from bimetal.backends.gpu import MAX_LAUNCH_THREADS, Geometry, Gpu
 from bimetal.backends.jit.kernels import load_kernel
 from bimetal.backends.kernel_args import KernelArgs, dtype_code, enum_value, set_divisor
-from bimetal.ops.gemm_problem import COEFFICIENTS, Operands, Problem
-from bimetal.ops.gemm_tensor_maps import TensorMaps, describe_block_scales, describe_matrices
-from bimetal.ops.plans import BoundedCache
-from bimetal.tiles.build import Epilogue
-from bimetal.tiles.cost import PREFETCH_BYTES
+from bimetal.ops.core.op import BoundedCache
+from bimetal.ops.gemm.problem import COEFFICIENTS, Operands, Problem
 from bimetal.tiles.counts import count_blocks, count_tiles
+from bimetal.tiles.loops.loop import Epilogue
+from bimetal.tiles.loops.tensor_maps import TensorMaps, describe_block_scales, describe_matrices
+from bimetal.tiles.loops.wgmma_cost import PREFETCH_BYTES
 from bimetal.tiles.rounding import ceil_div
 from bimetal.tiles.selection import MAX_WORKSPACE_BYTES, select_tile
 

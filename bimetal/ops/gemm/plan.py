@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from bimetal.backends.cpu import gemm as cpu
-from bimetal.ops.checks import merged_strides
-from bimetal.ops.gemm_launch import GemmLaunch, Strides
-from bimetal.ops.gemm_problem import MAX_ROW_BYTES, SCALAR, Operands, Options, Problem, describe
-from bimetal.ops.in_place import guarding_writes
-from bimetal.ops.plans import find_plan, keep_plan
+from bimetal.ops.core.checks import merged_strides
+from bimetal.ops.core.in_place import guarding_writes
+from bimetal.ops.core.op import find_plan, keep_plan
+from bimetal.ops.gemm.launch import GemmLaunch, Strides
+from bimetal.ops.gemm.problem import MAX_ROW_BYTES, SCALAR, Operands, Options, Problem, describe
 
 Plan = Callable[[Operands], Tensor]
 

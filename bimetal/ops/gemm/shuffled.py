@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from bimetal.ops.checks import BYTE_TYPES, check_tensor
-from bimetal.ops.gemm_problem import Operands, Options
-from bimetal.ops.plans import find_plan, keep_plan, needs_dispatcher, register_op
-from bimetal.ops.shuffle import check_layout, make_shuffled_plan
+from bimetal.ops.core.checks import BYTE_TYPES, check_tensor
+from bimetal.ops.core.op import find_plan, keep_plan, needs_dispatcher, register_op
+from bimetal.ops.gemm.problem import Operands, Options
+from bimetal.ops.gemm.shuffle import check_layout, make_shuffled_plan
 
 _LAYOUT = (16, 16)
 

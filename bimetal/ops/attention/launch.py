@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bimetal.backends.gpu import MAX_LAUNCH_THREADS, Geometry, Gpu
 from bimetal.backends.jit.kernels import Kernel, load_kernel
-from bimetal.ops.checks import merged_strides
+from bimetal.ops.core.checks import merged_strides
 from bimetal.tiles.rounding import ceil_div
 
 LENGTHS = ("seq_lens_encoder", "seq_lens_decoder", "seq_lens_this_time", "cu_seq_q")

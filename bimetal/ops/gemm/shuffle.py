@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bimetal.ops.checks import BYTE_TYPES, check_tensor, one_of, shape_error
-from bimetal.ops.gemm_plan import Plan, make_plan
-from bimetal.ops.gemm_problem import MAX_ROW_BYTES, Operands, Options
-from bimetal.ops.plans import needs_dispatcher, register_op
+from bimetal.ops.core.checks import BYTE_TYPES, check_tensor, one_of, shape_error
+from bimetal.ops.core.op import needs_dispatcher, register_op
+from bimetal.ops.gemm.plan import Plan, make_plan
+from bimetal.ops.gemm.problem import MAX_ROW_BYTES, Operands, Options
 
 LAYOUTS = ((16, 16), (32, 16))
 _CHUNK, _ROW_MULTIPLE = 16, 32

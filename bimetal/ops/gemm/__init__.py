@@ -1,0 +1,1 @@
+"""The GEMM, and the ops that are made of it."""
