@@ -5,8 +5,8 @@ import dataclasses
 import torch
 
 from bimetal.backends.targets import find_target
-from bimetal.bench import contest, operands
-from bimetal.bench.rig import Rig
+from bimetal.tools.timing import contest, operands
+from bimetal.tools.timing.rig import Rig
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ import bimetal
 from bimetal.backends.jit.kernels import load_kernel
 from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.selector import require_gpu
-from bimetal.cli.check_cases import Inputs, all_cases
+from bimetal.ops.gemm.cases import Inputs, all_cases
 from bimetal.ops.gemm.kernels import all_kernels, gemm_builds
 from bimetal.ops.gemm.plan import run_gemm
 from bimetal.ops.gemm.problem import Operands, Options

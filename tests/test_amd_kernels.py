@@ -11,11 +11,11 @@ from bimetal.backends.amd.compilers import Clang
 from bimetal.backends.amd.hsaco import read_code_object
 from bimetal.backends.targets import AMD_TARGETS
 from bimetal.cli import main
-from bimetal.cli.build_report import resident_blocks
 from bimetal.ops.gemm.kernels import all_kernels, gemm_variants
 from bimetal.tiles.config import Shape, TileConfig, Variant
 from bimetal.tiles.loops.loop import Build
 from bimetal.tiles.selection import listed_builds, select_tile
+from bimetal.tools.build_report import resident_blocks
 from tests import emulator
 from tests.emulated_gpu import emulated_gpu
 from tests.emulator.build import CLANG

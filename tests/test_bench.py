@@ -12,14 +12,15 @@ import bimetal
 from bimetal.backends.errors import BackendError, CompileError
 from bimetal.backends.jit.compiler import compile_source
 from bimetal.backends.targets import find_target
-from bimetal.bench import grid, host, limit, operands, peers, sections
-from bimetal.bench.contest import Contest
-from bimetal.bench.plot import curves
-from bimetal.bench.results import Results
-from bimetal.bench.rig import Rig
-from bimetal.bench.settings import Settings
 from bimetal.cli import bench, main
 from bimetal.tiles.config import MODES
+from bimetal.tools.bench import grid, host, limit, peers, sections
+from bimetal.tools.bench.plot import curves
+from bimetal.tools.bench.results import Results
+from bimetal.tools.bench.settings import Settings
+from bimetal.tools.timing import operands
+from bimetal.tools.timing.contest import Contest
+from bimetal.tools.timing.rig import Rig
 from tests.cpu_rig import CpuRig, install_cpu_rig
 
 SMALL = ["--tokens", "3", "128", "--weights", "160x288"]

@@ -11,8 +11,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import bimetal
-from bimetal.cli.demo_model import MODEL
 from bimetal.nn import Linear, Scheme
+from bimetal.tools.demo.model import MODEL
 from tests.simulation import simulate_, simulate_quantize
 from tests.support import FP8, assert_same_bits
 

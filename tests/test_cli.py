@@ -10,7 +10,9 @@ from safetensors.torch import save_file
 
 import bimetal
 from bimetal.backends.errors import BackendError
-from bimetal.cli import demo, demo_layers, demo_model, info, main
+from bimetal.cli import demo, info, main
+from bimetal.tools.demo import layers as demo_layers
+from bimetal.tools.demo import model as demo_model
 
 TILE = "{loop: mma, m: 32, n: 64, k: 128, warps_m: 1, warps_n: 4, stages: 3, split_k: 2}"
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import bimetal
-from bimetal.cli.demo_model import load_model
-from bimetal.cli.demo_text import GETTYSBURG_ADDRESS, perplexity
+from bimetal.tools.demo.model import load_model
+from bimetal.tools.demo.text import GETTYSBURG_ADDRESS, perplexity
 from tests.simulation import simulate_
 from tests.support import FP8
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import bimetal
-from bimetal.bench import tuning
-from bimetal.bench.model_shapes import model_weights
 from bimetal.cli import main
 from bimetal.tiles.config import Shape, TileConfig
 from bimetal.tiles.selection import select_tile
 from bimetal.tiles.tables import read_table
+from bimetal.tools.tune import trials
+from bimetal.tools.tune.model_shapes import model_weights
 from tests.cpu_rig import install_cpu_rig
 
 N, K = 48, 256
@@ -35,7 +35,7 @@ def rig(monkeypatch, tmp_path):
         rig.clock.append(8 if config == WINNER else 10)
         return bimetal.gemm(*arguments, config=config, **keywords)
 
-    monkeypatch.setattr(tuning, "gemm", timed_gemm)
+    monkeypatch.setattr(trials, "gemm", timed_gemm)
     bimetal.reload_configs()
     yield rig
     bimetal.reload_configs()
@@ -43,13 +43,13 @@ def rig(monkeypatch, tmp_path):
 
 def intercept(monkeypatch, replacement):
     """`replacement(a, config, out)` runs in place of a call, unless it returns None."""
-    timed_gemm = tuning.gemm
+    timed_gemm = trials.gemm
 
     def gemm(a, *arguments, **keywords):
         result = replacement(a, keywords["config"], keywords["out"])
         return timed_gemm(a, *arguments, **keywords) if result is None else result
 
-    monkeypatch.setattr(tuning, "gemm", gemm)
+    monkeypatch.setattr(trials, "gemm", gemm)
 
 
 def token_ranges():
@@ -60,7 +60,7 @@ def test_the_winners_become_what_is_selected(rig, monkeypatch, capsys):
     assert main([*TUNE, "--tokens", "40", "4", "100"]) == 0
     assert capsys.readouterr().out.count("(+25.0%)") == 3
     assert token_ranges() == [(1, 4), (5, 40), (41, 100)]
-    assert {build.kernel for build in tuning.builds_to_try(rig, "int8")} == set(rig.compiled)
+    assert {build.kernel for build in trials.builds_to_try(rig, "int8")} == set(rig.compiled)
 
     monkeypatch.setenv("BIMETAL_CONFIGS", str(OUTPUT))
     bimetal.reload_configs()
@@ -198,6 +198,6 @@ def test_tune_launches_every_candidate_on_the_backend(backend, monkeypatch, tmp_
     monkeypatch.chdir(tmp_path)
     if backend.is_emulated:
         install_cpu_rig(monkeypatch, backend.gpu.target)
-    monkeypatch.setattr("bimetal.bench.operands.COLD_BYTES", 1)
+    monkeypatch.setattr("bimetal.tools.timing.operands.COLD_BYTES", 1)
     assert main([*TUNE, "--tokens", "4"]) == 0
     assert token_ranges() == [(1, 4)]

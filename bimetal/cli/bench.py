@@ -3,16 +3,16 @@
 import argparse
 from pathlib import Path
 
-from bimetal.bench.peers import PEERS
-from bimetal.bench.plot import check_can_plot, save_plot
-from bimetal.bench.progress import say
-from bimetal.bench.report import heading, section_report
-from bimetal.bench.results import Results
-from bimetal.bench.rig import Rig
-from bimetal.bench.sections import SECTIONS, run_section
-from bimetal.bench.settings import TOKENS, Settings
 from bimetal.cli.options import positive, weight_shape
 from bimetal.tiles.config import MODES
+from bimetal.tools.bench.peers import PEERS
+from bimetal.tools.bench.plot import check_can_plot, save_plot
+from bimetal.tools.bench.report import heading, section_report
+from bimetal.tools.bench.results import Results
+from bimetal.tools.bench.sections import SECTIONS, run_section
+from bimetal.tools.bench.settings import TOKENS, Settings
+from bimetal.tools.progress import say
+from bimetal.tools.timing.rig import Rig
 
 HOPPER_PEAK_TOPS = 1700
 

@@ -20,8 +20,8 @@ from bimetal.backends.jit.kernels import Kernel, load_kernel
 from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.kernel_args import dtype_name
 from bimetal.backends.selector import require_gpu
-from bimetal.cli.check_cases import Case, Inputs, all_cases
 from bimetal.cli.options import positive
+from bimetal.ops.gemm.cases import Case, Inputs, all_cases
 from bimetal.ops.gemm.kernels import all_kernels
 
 _FAULTS_SHOWN = 5  # in each group

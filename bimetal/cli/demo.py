@@ -15,16 +15,16 @@ from torch.nn import functional
 import bimetal
 from bimetal.backends.gpu import Gpu
 from bimetal.backends.selector import best_device, find_gpu
-from bimetal.bench.contest import LAUNCHES, ROUNDS
-from bimetal.bench.markdown import table
-from bimetal.bench.progress import progress, say
-from bimetal.bench.rig import Rig
-from bimetal.cli import demo_model
-from bimetal.cli.demo_layers import Layer, generated_layers, read_layers, write_layers
-from bimetal.cli.demo_text import PROMPT, read_text, show_model
 from bimetal.cli.options import positive
 from bimetal.tiles.config import Shape, Variant
 from bimetal.tiles.selection import select_tile
+from bimetal.tools.demo import model as demo_model
+from bimetal.tools.demo.layers import Layer, generated_layers, read_layers, write_layers
+from bimetal.tools.demo.text import PROMPT, read_text, show_model
+from bimetal.tools.markdown import table
+from bimetal.tools.progress import progress, say
+from bimetal.tools.timing.contest import LAUNCHES, ROUNDS
+from bimetal.tools.timing.rig import Rig
 
 _DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _MOST_FROM_CPU = 1e-2  # FP8 sums differ by device; anything more is a fault

@@ -12,8 +12,8 @@ from bimetal.backends.jit.cache import cache_folder
 from bimetal.backends.jit.compiler import find_compiler
 from bimetal.backends.selector import require_gpu
 from bimetal.backends.targets import AMD_TARGETS
-from bimetal.bench.results import installed_version
 from bimetal.tiles.tables import SHIPPED, tables_for
+from bimetal.tools.bench.results import installed_version
 
 _EXTRAS = {
     "cuda-bindings": "nvidia",

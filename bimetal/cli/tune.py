@@ -7,15 +7,15 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from bimetal.bench.markdown import number
-from bimetal.bench.model_shapes import model_weights
-from bimetal.bench.progress import progress, say
-from bimetal.bench.rig import Rig
-from bimetal.bench.settings import TOKENS
-from bimetal.bench.tuned_table import TunedTable
-from bimetal.bench.tuning import Trial, builds_to_try, try_weight
 from bimetal.cli.options import positive, weight_shape
 from bimetal.tiles.config import MODES, Shape
+from bimetal.tools.bench.settings import TOKENS
+from bimetal.tools.markdown import number
+from bimetal.tools.progress import progress, say
+from bimetal.tools.timing.rig import Rig
+from bimetal.tools.tune.model_shapes import model_weights
+from bimetal.tools.tune.table import TunedTable
+from bimetal.tools.tune.trials import Trial, builds_to_try, try_weight
 
 Plan = dict[tuple[str, int, int], list[int]]  # the token counts still to do, by mode, N and K
 

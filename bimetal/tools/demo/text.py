@@ -10,8 +10,8 @@ from torch.nn import functional
 
 import bimetal
 from bimetal.backends.selector import find_gpu
-from bimetal.bench.markdown import table
-from bimetal.bench.progress import progress, say
+from bimetal.tools.markdown import table
+from bimetal.tools.progress import progress, say
 
 _WINDOW, _MAX_TOKENS = 1024, 8192
 PROMPT = "A thermostat works by"

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from bimetal.bench.settings import Record
+from bimetal.tools.bench.settings import Record
 
 _Key = TypeVar("_Key", bound=Hashable)
 

@@ -13,8 +13,8 @@ import torch
 
 import bimetal
 from bimetal.backends.files import save_file
-from bimetal.bench.rig import Rig
-from bimetal.bench.settings import Record
+from bimetal.tools.bench.settings import Record
+from bimetal.tools.timing.rig import Rig
 
 VERSION = 1
 _PACKAGES = ("cuda-bindings", "hip-python", "triton", "sgl-deep-gemm", "deep-gemm", "humming-kernels")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bimetal.bench.settings import Weight
+from bimetal.tools.bench.settings import Weight
 
 
 def model_weights(path: Path, ranks: int) -> list[Weight]:

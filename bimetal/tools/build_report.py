@@ -5,10 +5,10 @@ from collections.abc import Collection, Sequence
 from bimetal.backends.amd.hsaco import KernelInfo, read_code_object
 from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.targets import KIB, Target
-from bimetal.bench.markdown import table
 from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.tiles.loops.loop import Build
 from bimetal.tiles.rounding import round_up
+from bimetal.tools.markdown import table
 
 _SIMDS = 4  # in a CDNA compute unit, and in an RDNA workgroup processor
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bimetal.cli.demo_layers import Layer
+from bimetal.tools.demo.layers import Layer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = (

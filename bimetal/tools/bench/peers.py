@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bimetal.bench.contest import Call
-from bimetal.bench.operands import Operand
+from bimetal.tools.timing.contest import Call
+from bimetal.tools.timing.operands import Operand
 
 Bind = Callable[[Operand], Call]  # takes the tokens, and does whatever need not be timed
 # "fast" in a name means fast accumulation. Names that agree up to a "/" are tiles of one peer, whose best counts.

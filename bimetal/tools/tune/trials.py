@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bimetal.bench.contest import ROUNDS, Contest, rest_for
-from bimetal.bench.operands import Operand, cold_copies, random_tokens, random_weight, relative_error
-from bimetal.bench.rig import Rig
 from bimetal.ops.gemm.dense import gemm
 from bimetal.tiles.config import Shape, TileConfig
 from bimetal.tiles.loops.loop import Build
 from bimetal.tiles.selection import candidate_builds, default_loop, select_tile, useful_splits, with_split
+from bimetal.tools.timing.contest import ROUNDS, Contest, rest_for
+from bimetal.tools.timing.operands import Operand, cold_copies, random_tokens, random_weight, relative_error
+from bimetal.tools.timing.rig import Rig
 
 _FINALISTS = 4
 _FINALIST_MARGIN = 1.1

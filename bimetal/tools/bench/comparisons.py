@@ -8,9 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 import bimetal
-from bimetal.bench.contest import Call, Contest, rest_for
-from bimetal.bench.grid import bind_ours
-from bimetal.bench.operands import (
+from bimetal.tiles.aiter import WEIGHT_LAYOUT
+from bimetal.tiles.config import Shape, Variant
+from bimetal.tiles.loops.loop import GROUP
+from bimetal.tools.bench.grid import bind_ours
+from bimetal.tools.bench.settings import LLAMA_8B, Record, Settings, phase_of
+from bimetal.tools.progress import progress
+from bimetal.tools.timing.contest import Call, Contest, rest_for
+from bimetal.tools.timing.operands import (
     QUANTIZED_TOLERANCE,
     Operand,
     cold_copies,
@@ -20,12 +25,7 @@ from bimetal.bench.operands import (
     random_weight,
     relative_error,
 )
-from bimetal.bench.progress import progress
-from bimetal.bench.rig import Rig
-from bimetal.bench.settings import LLAMA_8B, Record, Settings, phase_of
-from bimetal.tiles.aiter import WEIGHT_LAYOUT
-from bimetal.tiles.config import Shape, Variant
-from bimetal.tiles.loops.loop import GROUP
+from bimetal.tools.timing.rig import Rig
 
 BASELINE = "baseline"
 _ACTIVATIONS = {

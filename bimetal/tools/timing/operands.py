@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from bimetal.backends.cpu import gemm as cpu
-from bimetal.bench.rig import Rig
 from bimetal.tiles.loops.loop import GROUP
 from bimetal.tiles.rounding import ceil_div
+from bimetal.tools.timing.rig import Rig
 
 COLD_BYTES = 256 << 20  # several times an L2 cache
 MAX_COPIES = 512  # bounds a graph's size; a weight under 512 KiB gets fewer cold bytes

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from bimetal.bench.markdown import number, table
-from bimetal.bench.results import Results
-from bimetal.bench.sections import SECTIONS, Section
-from bimetal.bench.settings import PHASES, Record, phase_of
-from bimetal.bench.summary import best_peer_us, geometric_mean, grouped, limit_us, ratio, speed_over, tops
+from bimetal.tools.bench.results import Results
+from bimetal.tools.bench.sections import SECTIONS, Section
+from bimetal.tools.bench.settings import PHASES, Record, phase_of
+from bimetal.tools.bench.summary import best_peer_us, geometric_mean, grouped, limit_us, ratio, speed_over, tops
+from bimetal.tools.markdown import number, table
 
 Figure = Callable[[Record], float | None]
 

@@ -10,14 +10,14 @@ from torch import Tensor
 import bimetal
 from bimetal.backends.cpu.gemm import LARGEST
 from bimetal.backends.kernel_args import dtype_name
-from bimetal.bench.comparisons import BASELINE, comparison
-from bimetal.bench.contest import Call, Check, Contest
-from bimetal.bench.operands import QUANTIZED_TOLERANCE, dequantize, random_matrix, relative_error
-from bimetal.bench.progress import progress
-from bimetal.bench.rig import Rig
-from bimetal.bench.settings import Record, Settings
 from bimetal.tiles.loops.loop import GROUP
 from bimetal.tiles.rounding import ceil_div
+from bimetal.tools.bench.comparisons import BASELINE, comparison
+from bimetal.tools.bench.settings import Record, Settings
+from bimetal.tools.progress import progress
+from bimetal.tools.timing.contest import Call, Check, Contest
+from bimetal.tools.timing.operands import QUANTIZED_TOLERANCE, dequantize, random_matrix, relative_error
+from bimetal.tools.timing.rig import Rig
 
 _HEAD_DIM = 128
 _TOKENS_PER_SEQUENCE = (1, 64)

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from bimetal.bench import limit
-from bimetal.bench.contest import Call, Contest, describe, rest_for
-from bimetal.bench.operands import TOLERANCE, Operand, cold_copies, random_tokens, random_weight, relative_error
-from bimetal.bench.peers import PEERS, Bind
-from bimetal.bench.progress import progress
-from bimetal.bench.rig import Rig
-from bimetal.bench.settings import LLAMA_8B, LLAMA_70B_SHARDS, Record, Settings
 from bimetal.ops.gemm.dense import gemm
 from bimetal.tiles.config import Shape
 from bimetal.tiles.selection import select_tile
+from bimetal.tools.bench import limit
+from bimetal.tools.bench.peers import PEERS, Bind
+from bimetal.tools.bench.settings import LLAMA_8B, LLAMA_70B_SHARDS, Record, Settings
+from bimetal.tools.progress import progress
+from bimetal.tools.timing.contest import Call, Contest, describe, rest_for
+from bimetal.tools.timing.operands import TOLERANCE, Operand, cold_copies, random_tokens, random_weight, relative_error
+from bimetal.tools.timing.rig import Rig
 
 OURS = "bimetal"
 _PREFETCH_BYTES = (0, 8 << 20)

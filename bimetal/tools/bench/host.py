@@ -13,10 +13,10 @@ import torch
 from torch.nn import functional
 
 import bimetal
-from bimetal.bench.contest import describe
-from bimetal.bench.operands import random_tokens, random_weight
-from bimetal.bench.rig import Rig
-from bimetal.bench.settings import Record, Settings
+from bimetal.tools.bench.settings import Record, Settings
+from bimetal.tools.timing.contest import describe
+from bimetal.tools.timing.operands import random_tokens, random_weight
+from bimetal.tools.timing.rig import Rig
 
 _TOKENS = 32
 _ROUNDS = 21

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from bimetal.bench.comparisons import measure_epilogue, measure_linear, measure_shuffled
-from bimetal.bench.contest import describe
-from bimetal.bench.grid import measure_grid
-from bimetal.bench.host import measure_host
-from bimetal.bench.results import Results
-from bimetal.bench.rig import Rig
-from bimetal.bench.settings import Record, Settings
-from bimetal.bench.streaming import measure_bandwidth, measure_quantize
+from bimetal.tools.bench.comparisons import measure_epilogue, measure_linear, measure_shuffled
+from bimetal.tools.bench.grid import measure_grid
+from bimetal.tools.bench.host import measure_host
+from bimetal.tools.bench.results import Results
+from bimetal.tools.bench.settings import Record, Settings
+from bimetal.tools.bench.streaming import measure_bandwidth, measure_quantize
+from bimetal.tools.timing.contest import describe
+from bimetal.tools.timing.rig import Rig
 
 
 class Section(NamedTuple):

@@ -3,9 +3,9 @@
 import importlib.util
 from pathlib import Path
 
-from bimetal.bench.results import Results
-from bimetal.bench.settings import Record
-from bimetal.bench.summary import best_peer_us, geometric_mean, grouped, ratio
+from bimetal.tools.bench.results import Results
+from bimetal.tools.bench.settings import Record
+from bimetal.tools.bench.summary import best_peer_us, geometric_mean, grouped, ratio
 
 SUFFIXES = (".png", ".svg", ".pdf")
 _OURS = "bimetal"

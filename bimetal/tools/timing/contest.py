@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from bimetal.backends.errors import BackendError
-from bimetal.bench.rig import Replay, Rig
+from bimetal.tools.timing.rig import Replay, Rig
 
 Call = Callable[[int], Any]  # one launch, on the copy of the weight with this index
 Check = Callable[[Any], float]  # from a call's result to its error; raises if the result is wrong

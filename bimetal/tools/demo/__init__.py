@@ -1,0 +1,1 @@
+"""A real model's layers in 8 bits."""

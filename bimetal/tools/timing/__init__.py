@@ -1,0 +1,1 @@
+"""The method that every measurement shares."""
