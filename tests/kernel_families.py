@@ -17,6 +17,7 @@ from bimetal.ops.gemm.kernels import all_kernels, gemm_builds
 from bimetal.ops.gemm.plan import run_gemm
 from bimetal.ops.gemm.problem import Operands, Options
 from bimetal.ops.quantize.zero_point import quantize_with_zero_point
+from tests.ops.quantize.test_quantize import GRANULARITIES, activations, expected
 from tests.support import (
     EPILOGUES,
     FP8,
@@ -27,7 +28,6 @@ from tests.support import (
     shuffled,
     with_processors,
 )
-from tests.test_quantize import GRANULARITIES, activations, expected
 
 
 def features(build):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 CLANG = "clang-22"
 OBJDUMP = "llvm-objdump-22"
-SOURCES = Path(__file__).parent / "core"
+SOURCES = Path(__file__).parent
 CACHE = Path(os.environ.get("BIMETAL_EMULATOR_CACHE", Path(__file__).parents[2] / ".build" / "emulator"))
 
 # Contraction would change what the interpreted arithmetic rounds.
@@ -45,7 +45,7 @@ def library_path() -> Path:
     """The stand-in ``libamdhip64.so``."""
     # The predefined macros name the compiler's version and the CPU features that -march=native found.
     digest = hashlib.sha256(run(CLANG, *FLAGS, "-x", "c++", "-dM", "-E", "-") + " ".join(FLAGS).encode())
-    for source in sorted(SOURCES.iterdir()):
+    for source in sorted([*SOURCES.glob("*/*.cpp"), *SOURCES.glob("*/*.h")]):
         digest.update(source.read_bytes())
     with locked(digest.hexdigest()[:16]) as folder:
         library = folder / "libamdhip64.so"
@@ -57,11 +57,11 @@ def library_path() -> Path:
 def _build(library: Path) -> None:
     def compile_one(source: Path) -> Path:
         output = library.with_name(f"{source.stem}.o")
-        run(CLANG, *FLAGS, "-c", source, "-o", output)
+        run(CLANG, *FLAGS, "-I", SOURCES, "-c", source, "-o", output)
         return output
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        objects = list(pool.map(compile_one, sorted(SOURCES.glob("*.cpp"))))
+        objects = list(pool.map(compile_one, sorted(SOURCES.glob("*/*.cpp"))))
     partial = library.with_suffix(".partial")
     run(CLANG, "--driver-mode=g++", "-shared", *objects, "-o", partial)
     partial.rename(library)

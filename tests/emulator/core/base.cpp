@@ -1,4 +1,4 @@
-#include "base.h"
+#include "core/base.h"
 
 #include <cstdarg>
 #include <cstdio>

@@ -1,4 +1,4 @@
-#include "code_object.h"
+#include "core/code_object.h"
 
 #include <elf.h>
 #include <unistd.h>

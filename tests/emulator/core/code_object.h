@@ -1,7 +1,7 @@
 // An HSACO, loaded: its segments in memory, its kernels' metadata, and its decoded instructions.
 #pragma once
 
-#include "memory.h"
+#include "core/memory.h"
 
 class CodeObject;
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "instruction.h"
+#include "core/instruction.h"
 
 using std::string;
 using std::string_view;

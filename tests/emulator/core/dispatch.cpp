@@ -1,10 +1,10 @@
-#include "dispatch.h"
+#include "core/dispatch.h"
 
 #include <algorithm>
 #include <cstring>
 #include <numeric>
 
-#include "wave.h"
+#include "core/wave.h"
 
 namespace {
 

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "code_object.h"
+#include "core/code_object.h"
 
 struct Schedule {
   enum Order { kForward, kReverse, kShuffled } order = kShuffled;

@@ -1,4 +1,4 @@
-#include "hazards.h"
+#include "core/hazards.h"
 
 #include <cstring>
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "instruction.h"
+#include "core/instruction.h"
 
 // Operations return in order within a queue, except scalar loads. Stores share kVectorMemory on gfx9 only.
 enum Queue : u8 { kVectorMemory, kLds, kScalarMemory, kQueues };

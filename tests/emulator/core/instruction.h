@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "formula.h"
+#include "instructions/formula.h"
 
 struct Wave;
 struct Instruction;

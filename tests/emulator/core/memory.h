@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "hazards.h"
+#include "core/hazards.h"
 
 struct Range {
   u64 begin = 0, end = 0;

@@ -4,7 +4,7 @@
 #include <deque>
 #include <mutex>
 
-#include "dispatch.h"
+#include "core/dispatch.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 

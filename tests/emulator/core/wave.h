@@ -1,7 +1,7 @@
 // One wave's registers, and access to operands.
 #pragma once
 
-#include "memory.h"
+#include "core/memory.h"
 
 class CodeObject;
 

@@ -1,5 +1,5 @@
 // LDS reads, writes and atomics.
-#include "transfer.h"
+#include "instructions/transfer.h"
 
 using std::string;
 

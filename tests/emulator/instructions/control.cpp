@@ -1,6 +1,6 @@
 // Branches, barriers and waits.
-#include "code_object.h"
-#include "wave.h"
+#include "core/code_object.h"
+#include "core/wave.h"
 
 namespace {
 

@@ -1,8 +1,8 @@
 // The vector ALU: it applies a formula to every lane.
 #pragma once
 
-#include "instruction.h"
-#include "numbers.h"
+#include "core/instruction.h"
+#include "instructions/numbers.h"
 
 struct VectorTable {
   OpcodeTable& table;

@@ -22,7 +22,7 @@ from bimetal.tiles.config import Variant
 from tests.emulated_gpu import amd_compiler, emulated_gpu
 from tests.support import Guarded, assert_gemm, assert_same_bits, random_block_problem, random_problem
 
-ROCM = Path(__file__).parents[1] / ".build" / "hiprtc"
+ROCM = Path(__file__).parents[2] / ".build" / "hiprtc"
 LIBRARY = ROCM / "lib" / "libhiprtc.so"
 TARGETS = [name for name in AMD_TARGETS if name != "gfx950"]
 

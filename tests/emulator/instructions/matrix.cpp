@@ -4,8 +4,8 @@
 // each group has its own part of K. A register of C or D holds one row for each group.
 #include <cstring>
 
-#include "numbers.h"
-#include "wave.h"
+#include "core/wave.h"
+#include "instructions/numbers.h"
 
 namespace {
 

@@ -3,8 +3,8 @@
 
 #include <cstring>
 
-#include "numbers.h"
-#include "wave.h"
+#include "core/wave.h"
+#include "instructions/numbers.h"
 
 constexpr int kMaxTransferBytes = 16;
 

@@ -23,7 +23,7 @@ from tests import emulator
 from tests.emulated_gpu import EmulatedGpu, emulated_gpu
 from tests.emulator.harness import compile_hip
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 STORE = """
 extern "C" __attribute__((global)) void store(char tag, int* out, short index) {
   out[index] = tag + __builtin_amdgcn_workgroup_size_x();

@@ -1,5 +1,5 @@
 // The vector ALU's floating-point opcodes, in the mode that HIP kernels run in: round to even, keep denormals.
-#include "vector.h"
+#include "instructions/vector.h"
 
 namespace {
 

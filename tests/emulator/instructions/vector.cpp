@@ -1,6 +1,6 @@
-#include "vector.h"
+#include "instructions/vector.h"
 
-#include "wave.h"
+#include "core/wave.h"
 
 namespace {
 

@@ -1,5 +1,5 @@
 // Moves between lanes and between registers.
-#include "wave.h"
+#include "core/wave.h"
 
 namespace {
 

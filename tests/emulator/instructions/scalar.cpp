@@ -1,6 +1,6 @@
 // The scalar ALU.
-#include "numbers.h"
-#include "wave.h"
+#include "core/wave.h"
+#include "instructions/numbers.h"
 
 namespace {
 

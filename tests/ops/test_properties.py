@@ -17,9 +17,9 @@ from bimetal.backends.targets import find_target
 from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.tiles.config import Variant
 from bimetal.tiles.selection import default_loop
+from tests.ops.quantize.test_quantize import GRANULARITIES, activations, expected
 from tests.random_gemm import FLOATS, Placed, RandomGemm
 from tests.support import EPILOGUES, FP8, assert_gemm, assert_same_bits, random_problem, with_processors
-from tests.test_quantize import GRANULARITIES, activations, expected
 
 MOST_SEEDS = 160  # about one for each tile and variant on Hopper
 

@@ -10,7 +10,9 @@ import bimetal
 from bimetal.backends.targets import find_target
 from bimetal.tiles.config import Shape, Variant
 from bimetal.tiles.selection import candidate_builds, default_loop, select_tile
+from tests.backends.test_module import SOURCE, assert_axpy
 from tests.emulated_gpu import emulated_gpu
+from tests.ops.quantize.test_quantize import GRANULARITIES, activations, expected
 from tests.support import (
     FP8,
     Guarded,
@@ -22,8 +24,6 @@ from tests.support import (
     random_problem,
     random_scale,
 )
-from tests.test_module import SOURCE, assert_axpy
-from tests.test_quantize import GRANULARITIES, activations, expected
 
 
 def spread_out(tensor, span=(1 << 32) + (1 << 24)):

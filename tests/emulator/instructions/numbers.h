@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "base.h"
+#include "core/base.h"
 
 template <class T>
 T least(T a, T b) {

@@ -38,7 +38,7 @@ def test_perplexity_is_that_of_a_simulation(smollm, scheme):
 
 @torch.no_grad()
 def test_the_benchmarks_steps_give_the_models_own_logits():
-    parts = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "llama_model.py"))
+    parts = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "llama_model.py"))
     own, timed = (
         parts["build_model"]("tiny", 2, 64, "bf16", name, torch.device("cpu")) for name in ("sdpa", "grouped")
     )

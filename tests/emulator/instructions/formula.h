@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "base.h"
+#include "core/base.h"
 
 constexpr int kMaxSources = 4;
 

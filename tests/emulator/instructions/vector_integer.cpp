@@ -1,5 +1,5 @@
 // The vector ALU's integer and bit opcodes.
-#include "vector.h"
+#include "instructions/vector.h"
 
 namespace {
 

@@ -1,5 +1,5 @@
 // Scalar loads, and the global, flat, scratch and buffer instructions.
-#include "transfer.h"
+#include "instructions/transfer.h"
 
 using std::string;
 
