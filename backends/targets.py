@@ -46,6 +46,12 @@ AMD_TARGETS = {
 
 # Compute capability: KiB of shared memory per block, SMs. A chip that is not listed gets the least memory of any.
 _NVIDIA = {80: (163, 108), 86: (99, 84), 89: (99, 128), 90: (227, 132), 100: (227, 148), 120: (99, 170)}
+# Where a K loop uses instructions that only that chip has, its code is compiled with the suffix that allows them.
+_SUFFIXES = {90: "a"}
+
+
+def nvidia_name(capability: int) -> str:
+    return f"sm_{capability}{_SUFFIXES.get(capability, '')}"
 
 
 def find_target(name: str) -> Target:
@@ -55,6 +61,6 @@ def find_target(name: str) -> Target:
     nvidia = re.fullmatch(r"sm_?(\d{2,3})a?", name)
     if nvidia and (capability := int(nvidia[1])) >= 80:
         shared_kib, processors = _NVIDIA.get(capability, (99, 128))
-        spelling = "sm_90a" if capability == 90 else f"sm_{capability}"
-        return Target(spelling, "nvidia", 32, shared_kib * KIB, processors, (_FN,) if capability >= 89 else ())
+        fp8_types = (_FN,) if capability >= 89 else ()
+        return Target(nvidia_name(capability), "nvidia", 32, shared_kib * KIB, processors, fp8_types)
     raise BackendError(f"architecture {name!r} is not supported: use sm_80 or later, or {', '.join(AMD_TARGETS)}")

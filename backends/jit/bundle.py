@@ -11,14 +11,14 @@ from typing import NamedTuple
 import yaml
 
 from ..amd.hsaco import read_code_object
+from ..elf import CUDA, Elf
 from ..errors import BackendError
 from ..files import replace_file
-from ..targets import Target
+from ..targets import Target, nvidia_name
 from ..yaml_files import FileError, check_keys, read_yaml, sections
 
 VERSION = 1
 MANIFEST = "manifest.yaml"
-_ELF_MACHINE_CUDA = 190
 
 # A file's path is made of these fields, so the patterns also keep it inside the bundle.
 _DIGEST = "[0-9a-f]{64}"
@@ -106,13 +106,12 @@ class Bundle:
 
 def _built_for(image: bytes, target: Target) -> str:
     """The architecture according to the object itself."""
-    if image[:4] != b"\x7fELF" or len(image) < 64:
+    try:
+        elf = Elf(image)
+    except ValueError:
         # NVRTC gives PTX for a chip newer than itself, and the driver finishes that for any later one.
         return target.name if target.vendor == "nvidia" and b"\n.target sm_" in image else "no GPU"
-    if int.from_bytes(image[18:20], "little") != _ELF_MACHINE_CUDA:
-        return read_code_object(image).target
-    capability = image[49 if image[8] >= 8 else 48]  # version 8 of the format moved it within the flags
-    return "sm_90a" if capability == 90 else f"sm_{capability}"
+    return nvidia_name(elf.processor) if elf.machine == CUDA else read_code_object(image).target
 
 
 def chosen_bundle() -> Bundle | None:

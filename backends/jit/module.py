@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..elf import Elf
 from ..errors import BackendError
 from ..gpu import Dim3, Geometry, Gpu, Handle, Launch
 from ..kernel_args import Field, KernelArgs, pack_layout
@@ -57,11 +58,11 @@ class Module:
 
     @classmethod
     def from_cubin(cls, cubin: bytes) -> "Module":
-        return cls._from_image("cubin", "nvidia", _whole_elf("cubin", cubin))
+        return cls._from_image("cubin", "nvidia", Elf(bytes(cubin), "cubin").image)
 
     @classmethod
     def from_hsaco(cls, hsaco: bytes) -> "Module":
-        return cls._from_image("HSACO", "amd", _whole_elf("hsaco", hsaco))
+        return cls._from_image("HSACO", "amd", Elf(bytes(hsaco), "hsaco").image)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Module":
@@ -234,18 +235,3 @@ def _dim3(name: str, extent: Extent) -> Dim3:
         raise ValueError(f"{name} is {extent!r}; it must be one to three positive integers")
     x, y, z, *_ = *sizes, 1, 1
     return x, y, z
-
-
-def _whole_elf(name: str, image: bytes) -> bytes:
-    """Drivers take an image without its length, so they would read past the end of a truncated one."""
-    image = bytes(image)
-
-    def field(offset: int, size: int) -> int:
-        return int.from_bytes(image[offset : offset + size], "little")
-
-    if len(image) < 64 or image[:4] != b"\x7fELF":
-        raise ValueError(f"{name} starts with {image[:8]!r}; it must be an ELF code object")
-    tables_end = max(field(32, 8) + field(54, 2) * field(56, 2), field(40, 8) + field(58, 2) * field(60, 2))
-    if tables_end > len(image):
-        raise ValueError(f"{name} is truncated: it has {len(image)} bytes, and its header describes {tables_end}")
-    return image
