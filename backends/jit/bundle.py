@@ -68,16 +68,14 @@ class Bundle:
         return sorted({entry.arch for entry in self.entries.values()})
 
     def find(self, target: Target, kernel: str, macros: str, source: str) -> bytes | None:
-        """None if the bundle does not list it. An object that is listed and unfit is an error."""
-        if (entry := self.entries.get((target.name, kernel, macros))) is None:
+        """None if the bundle has no object of this source. One that it has, and that is unfit, is an error."""
+        if (entry := self.entries.get((target.name, kernel, macros))) is None or entry.source != source:
             return None
         path = self.folder / entry.file
 
         def unfit(fault: str) -> BackendError:
             return BackendError(f"{path} {fault}. Run `bimetal build` again, or unset BIMETAL_BUNDLE")
 
-        if entry.source != source:
-            raise unfit("is stale: it was built from another version of bimetal's source")
         try:
             image = path.read_bytes()
         except OSError as error:

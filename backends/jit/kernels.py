@@ -46,7 +46,7 @@ class Kernel:
         return self.name, macros, cache_key(self.source, sorted(headers.items()))
 
     def code_object(self, target: Target) -> bytes:
-        """From the bundle if there is one that lists it, else from the disk cache or the compiler."""
+        """From the bundle if there is one that has it, else from the disk cache or the compiler."""
         if (bundle := chosen_bundle()) is None:
             return self.compile(target)
         name, macros, source = self.identity(target)
@@ -54,6 +54,8 @@ class Kernel:
             return image
         contents = ", ".join(bundle.architectures) or "nothing"
         absent = f"the bundle {bundle.folder}, built for {contents}, has no {target.name} object of {name} ({macros})"
+        if (target.name, name, macros) in bundle.entries:
+            absent = f"the bundle {bundle.folder} is stale, being of another version of bimetal: run `bimetal build`"
         try:
             compiler = find_compiler(target.name)
         except BackendError as error:

@@ -103,11 +103,23 @@ def test_a_damaged_object_is_named(folder, damage, message):
     assert str(path) in assert_refused(message)
 
 
-def test_a_stale_object_is_named(folder, monkeypatch):
+@pytest.fixture
+def later_source(monkeypatch):
     files = dict(sources.source_files())
     files["hip/core/numbers.h"] += "// a later release\n"
     monkeypatch.setattr(sources, "source_files", lambda: files)
-    assert str(quantizer_path(folder)) in assert_refused("is stale")
+
+
+@pytest.mark.usefixtures("later_source")
+def test_a_stale_object_is_compiled_again_with_a_warning(folder, caplog):
+    quantizer_path(folder).unlink()
+    assert QUANTIZER.code_object(TARGET) == QUANTIZER.compile(TARGET)
+    assert f"the bundle {folder} is stale" in caplog.text
+
+
+@pytest.mark.usefixtures("later_source", "no_compiler")
+def test_a_stale_object_and_no_compiler(folder):
+    assert str(folder) in assert_refused("is stale.*, and BIMETAL_AMD_COMPILER")
 
 
 @pytest.mark.parametrize("other", ["gfx1201", "sm_80"])
