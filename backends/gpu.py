@@ -1,7 +1,6 @@
 """What the rest of the package asks of a GPU, whoever made it."""
 
 import functools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 import torch
 
+from . import torch_internals
 from .kernel_args import KernelArgs
 from .targets import Target
 
@@ -27,6 +27,11 @@ class Geometry:
     cluster: int = 1
     overlaps: bool = False  # the kernel calls await_previous_kernel(), so it may start early where the chip allows
 
+    @classmethod
+    def line(cls, blocks: int, threads: int, shared_bytes: int = 0, cluster: int = 1) -> "Geometry":
+        """As our own kernels are launched."""
+        return cls((blocks, 1, 1), (threads, 1, 1), shared_bytes, cluster, overlaps=True)
+
 
 class Gpu(ABC):
     """One device. Every method works on it whichever device is current, and raises BackendError on failure."""
@@ -34,21 +39,11 @@ class Gpu(ABC):
     vendor_library: str  # names the bindings and driver, for reports
 
     def __init__(self, device: torch.device, name: str, target: Target) -> None:
-        self.device, self.name, self.target, self._index = device, name, target, device.index
-
-    def current_stream(self) -> int:
-        # torch.cuda.current_stream() costs as much as a launch.
-        return torch._C._cuda_getCurrentRawStream(self._index)
+        self.device, self.name, self.target = device, name, target
+        self.current_stream: Callable[[], int] = functools.partial(torch_internals.current_stream, device.index)
 
     def allocator(self, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-        """`torch.empty`, through the entry that compiled models use where it can: that takes a third of the time."""
-        empty = functools.partial(torch.empty, tuple(shape), dtype=dtype, device=self.device)
-        on_current_device = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-        if on_current_device is None or self.device.type != "cuda":
-            return empty
-        arguments = tuple(shape), tuple(math.prod(shape[index + 1 :]) for index in range(len(shape))), dtype
-        current_device, index = torch._C._cuda_getDevice, self.device.index
-        return lambda: on_current_device(*arguments) if current_device() == index else empty()
+        return torch_internals.allocator(shape, dtype, self.device)
 
     def is_capturing(self) -> bool:
         with torch.cuda.device(self.device):

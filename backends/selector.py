@@ -6,6 +6,7 @@ import torch
 
 from .errors import BackendError
 from .gpu import Gpu
+from .torch_internals import is_in_bad_fork
 
 _gpus: dict[torch.device, Gpu] = {}
 _lock = threading.Lock()
@@ -13,7 +14,7 @@ _lock = threading.Lock()
 
 def find_gpu(device: torch.device) -> Gpu | None:
     """The GPU that runs ops on this device's tensors, or None where the CPU backend does."""
-    if device.type == "cuda" and torch.cuda._is_in_bad_fork():
+    if device.type == "cuda" and is_in_bad_fork():
         raise BackendError("a forked process cannot use its parent's GPU: start workers with the 'spawn' method")
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())

@@ -12,7 +12,7 @@ from bimetal.ops.aiter.a8w8 import gemm_a8w8_asm
 from bimetal.ops.attention.merge import merge_prefill_decode_output
 from bimetal.ops.attention.rng_state import AttentionBackend, get_rng_offset, populate_rng_state, set_rng_offset
 from bimetal.ops.attention.segments import num_segments, num_segments_on_device
-from bimetal.ops.core.op import reload_configs
+from bimetal.ops.core.plans import reload_configs
 from bimetal.ops.gemm.dense import gemm
 from bimetal.ops.gemm.linear import conv1x1, linear
 from bimetal.ops.gemm.shuffle import shuffle_weight

@@ -12,7 +12,7 @@ from bimetal.backends import selector
 from bimetal.backends.amd.gpu import AmdGpu
 from bimetal.backends.errors import BackendError
 from bimetal.backends.jit.compiler import find_compiler
-from bimetal.ops.core.op import plans
+from bimetal.ops.core import plans
 from tests import emulator
 
 CPU = torch.device("cpu")
@@ -24,10 +24,7 @@ class EmulatedGpu(AmdGpu):
     def __init__(self, target_name):
         emulator.install()
         super().__init__(torch.device("cuda", emulator.TARGETS.index(target_name)))
-        self.device = CPU
-
-    def current_stream(self):
-        return 0
+        self.device, self.current_stream = CPU, lambda: 0
 
     def is_capturing(self):
         return False
@@ -57,7 +54,7 @@ _gpu = functools.cache(EmulatedGpu)
 @contextlib.contextmanager
 def plain_cpu():
     """Suspends `emulated_gpu`."""
-    with mock.patch.dict(selector._gpus), mock.patch.dict(plans, clear=True):
+    with mock.patch.dict(selector._gpus), mock.patch.object(plans, "plans_under", side_effect=lambda *_: []):
         del selector._gpus[CPU]
         yield
 

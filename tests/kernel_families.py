@@ -12,9 +12,9 @@ import bimetal
 from bimetal.backends.jit.kernels import load_kernel
 from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.selector import require_gpu
-from bimetal.ops.gemm.cases import Inputs, all_cases
-from bimetal.ops.gemm.kernels import all_kernels, gemm_builds
-from bimetal.ops.gemm.plan import run_gemm
+from bimetal.ops.core.cases import Inputs, all_cases
+from bimetal.ops.core.op import all_kernels
+from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.ops.gemm.problem import Operands, Options
 from bimetal.ops.quantize.zero_point import quantize_with_zero_point
 from tests.ops.quantize.test_quantize import GRANULARITIES, activations, expected
@@ -25,6 +25,7 @@ from tests.support import (
     assert_same_bits,
     random_block_problem,
     random_problem,
+    run_gemm,
     shuffled,
     with_processors,
 )
@@ -35,7 +36,7 @@ def features(build):
     tile, variant = build.tile, build.variant
     summation = variant.summation_on(build.target)
     found = {summation, str(variant.dtype)} | ({"shuffled"} if variant.shuffle_rows else set())
-    if build.is_wgmma:
+    if build.tile.loop == "wgmma":
         structure = {
             "split-K cluster": build.max_split_k > 1,
             "multicast along m": tile.cluster_m > 1,
@@ -74,15 +75,23 @@ def launch_gemm(build, device):
     split = (5, 32, 2 * tile.k + 32), min(3, build.max_split_k), torch.int8
     has_blocks, is_fast = variant.summation == "block", variant.mode == "fp8_fast"
     launches = [whole, split]
-    if has_blocks and build.is_wgmma:  # with groups in eights, the copy engine brings the scales
+    if has_blocks and build.tile.loop == "wgmma":  # with groups in eights, the copy engine brings the scales
         launches += [((m, n, k + -k % 1024), *rest) for (m, n, k), *rest in launches]
     for (m, n, k), split_k, out_dtype in launches:
         n += -n % (variant.shuffle_rows or 1)
         a, b, *scales = (random_block_problem if has_blocks else random_problem)(m, n, k, variant.dtype)
         bias = torch.randn(n)
         zero_point = torch.randint(-128, 128, (m,)).int() if variant.summation == "zero_point" else None
-        tensors = a, shuffled(b, variant.shuffle_rows) if variant.shuffle_rows else b, *scales, bias, zero_point
-        operands = Operands(*(None if tensor is None else tensor.to(device) for tensor in tensors), None, None, 1, 0)
+        tensors = (
+            a,
+            shuffled(b, variant.shuffle_rows) if variant.shuffle_rows else b,
+            *scales,
+            bias,
+            None,
+            None,
+            zero_point,
+        )
+        operands = Operands(*(None if tensor is None else tensor.to(device) for tensor in tensors))
         config = dataclasses.replace(tile, split_k=split_k)
         result = run_gemm(operands, Options(out_dtype, activation, is_fast, config, variant.shuffle_rows)).cpu()
         options = {"activation": activation, "a_zero_point": zero_point, "blocks": has_blocks, "fast_accum": is_fast}

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import torch
 
 import bimetal
-from bimetal.ops.gemm.plan import run_gemm
 from bimetal.ops.gemm.problem import Operands, Options
 from bimetal.tiles.config import TileConfig, Variant
-from tests.support import FP8, GUARD, POISON, assert_gemm, random_operand, random_scale, shuffled
+from tests.support import FP8, GUARD, POISON, assert_gemm, random_operand, random_scale, run_gemm, shuffled
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 ACTIVATIONS = ("relu", "gelu", "silu")
@@ -81,7 +80,7 @@ class RandomGemm:
     def draw(cls, rng, build, forces_tile, most_work):
         """On Hopper, where the epilogue is part of the kernel, the call is one that needs the build's own."""
         variant, tile = build.variant, build.tile
-        epilogue = build.epilogue if build.is_wgmma else rng.choice(["plain", "activated", "general", "general"])
+        epilogue = build.epilogue if tile.loop == "wgmma" else rng.choice(["plain", "activated", "general", "general"])
         m, n, k, batch = _shape(rng, tile, most_work)
         if is_straight := epilogue != "general":
             n += -n % 8

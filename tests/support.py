@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from bimetal import reload_configs
+from bimetal.ops.gemm.plan import plan_gemm
 
 FP8, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 POISON = 0xA5
@@ -177,3 +178,8 @@ def with_processors(gpu, count):
             yield
         finally:
             reload_configs()
+
+
+def run_gemm(operands, options):
+    """With any of the options, which no one public op has."""
+    return plan_gemm(operands, options)(*operands)

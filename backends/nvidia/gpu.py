@@ -12,6 +12,7 @@ from ..errors import BackendError
 from ..gpu import Geometry, Gpu, Handle, Launch
 from ..kernel_args import KernelArgs
 from ..targets import find_target
+from ..torch_internals import current_device
 
 try:
     from cuda.bindings import driver
@@ -130,7 +131,7 @@ class NvidiaGpu(Gpu):
         config = self._launch_config(geometry)
         addresses = self._parameter_addresses(function, args)
         parameters = ctypes.addressof(addresses) if addresses else 0
-        launch_kernel, current_device, index = driver.cuLaunchKernelEx, torch._C._cuda_getDevice, self.device.index
+        launch_kernel, index = driver.cuLaunchKernelEx, self.device.index
         config_stream = 0
 
         def launch(stream: int, _keep_alive: object = (args, addresses)) -> None:

@@ -7,8 +7,8 @@ import torch
 
 from bimetal.checkpoints.compressed_tensors import unsupported
 from bimetal.checkpoints.files import StoredTensors
+from bimetal.formats import GROUP
 from bimetal.nn.scheme import SCHEMES, Scheme
-from bimetal.tiles.loops.loop import GROUP
 
 # Despite its name, weight_scale_inv multiplies.
 OTHER_NAMES = {"weight_scale_inv": "weight_scale", "activation_scale": "input_scale"}

@@ -12,7 +12,7 @@ import torch
 
 from bimetal.checkpoints.files import CONFIG
 from bimetal.checkpoints.fp8 import OTHER_NAMES
-from bimetal.ops.core.checks import FLOAT_TYPES
+from bimetal.formats import FLOAT_TYPES
 
 
 def require_transformers(caller: str) -> None:

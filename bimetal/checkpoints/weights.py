@@ -9,9 +9,10 @@ from torch import Tensor
 
 from bimetal.checkpoints.compressed_tensors import unsupported
 from bimetal.checkpoints.files import StoredTensors
+from bimetal.formats import FLOAT_TYPES
 from bimetal.nn.linear import Linear
 from bimetal.nn.scheme import Scheme
-from bimetal.ops.core.checks import FLOAT_TYPES, one_of, shape_error
+from bimetal.ops.core.checks import one_of, shape_error
 
 _ZERO_POINT_TYPES = (torch.int8, torch.int32)
 

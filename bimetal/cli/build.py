@@ -10,9 +10,9 @@ from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.selector import best_device, find_gpu
 from bimetal.backends.targets import AMD_TARGETS, Target, find_target
 from bimetal.cli.options import positive
-from bimetal.ops.gemm.kernels import all_kernels
+from bimetal.ops.core.op import all_kernels
 from bimetal.tiles.config import MODES
-from bimetal.tools.build_report import resource_table
+from bimetal.tools.resources import resource_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

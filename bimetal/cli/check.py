@@ -21,8 +21,8 @@ from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.kernel_args import dtype_name
 from bimetal.backends.selector import require_gpu
 from bimetal.cli.options import positive
-from bimetal.ops.gemm.cases import Case, Inputs, all_cases
-from bimetal.ops.gemm.kernels import all_kernels
+from bimetal.ops.core.cases import Case, Inputs, all_cases
+from bimetal.ops.core.op import all_kernels
 
 _FAULTS_SHOWN = 5  # in each group
 _LINES_SHOWN = 8  # of each fault
@@ -120,7 +120,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not cases:
         raise ValueError(f"--only is {arguments.only!r}, which is in no check's name; --verbose shows the names")
     print(*_setting(gpu), "", sep="\n", flush=True)
-    kernels = [case.kernel for case in cases if case.kernel] if arguments.only else all_kernels(gpu.target)
+    kernels = [kernel for case in cases for kernel in case.kernels] if arguments.only else all_kernels(gpu.target)
     _load_ahead(list(dict.fromkeys(kernels)), gpu, arguments.jobs)
     groups = itertools.groupby(cases, lambda case: case.group)
     failed = sum(_run_group(group, list(members), gpu, arguments.verbose) for group, members in groups)

@@ -97,7 +97,9 @@ def run_layer(layer: Layer, mode: str, device: torch.device) -> Outcome:
     q, scale = bimetal.quantize(weight, _DTYPES[mode])
     result = bimetal.linear(x, q, scale, bias)
 
-    on_cpu = bimetal.linear(layer.input, *bimetal.quantize(layer.weight, _DTYPES[mode]), layer.bias) if gpu else result
+    on_cpu = (
+        bimetal.linear(layer.input, *bimetal.quantize(layer.weight, _DTYPES[mode]), bias=layer.bias) if gpu else result
+    )
     return Outcome(
         layer,
         mode,

@@ -12,8 +12,7 @@ from bimetal.backends.targets import Target, find_target
 from bimetal.cli.options import positive
 from bimetal.tiles.aiter import MAX_SPLIT_K, WEIGHT_LAYOUT, AiterCall, select_object
 from bimetal.tiles.config import MODES, Shape, Variant
-from bimetal.tiles.counts import count_blocks, count_tiles
-from bimetal.tiles.loops.loop import Build
+from bimetal.tiles.loops.loop import Loop
 from bimetal.tiles.selection import select_tile
 
 ASSUMED_ARCH = "sm_90a"
@@ -43,8 +42,8 @@ def _chip(arch: str | None) -> tuple[Target, str]:
     return find_target(ASSUMED_ARCH), "an H100 is assumed, as there is no GPU here; --arch picks another"
 
 
-def _blocks(build: Build, shape: Shape) -> str:
-    tiles, blocks = count_tiles(build, shape), count_blocks(build, shape)
+def _blocks(build: Loop, shape: Shape) -> str:
+    tiles, blocks = build.count_tiles(shape), build.geometry(shape).grid[0]
     if blocks > tiles:
         return f"{blocks}: {tiles} tiles x {build.tile.split_k} slices of K"
     if blocks < tiles:

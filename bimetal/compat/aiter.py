@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bimetal.ops.aiter.a8w8 import gemm_a8w8_asm
-from bimetal.ops.core.renaming import calling
+from bimetal.ops.core.refusals import calling
 from bimetal.ops.gemm.dense import gemm
 from bimetal.ops.gemm.shuffle import shuffle_weight
 from bimetal.ops.gemm.shuffled import gemm_shuffled

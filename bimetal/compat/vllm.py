@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from bimetal.backends.cpu.gemm import LARGEST
+from bimetal.backends.cpu.numbers import LARGEST
 from bimetal.backends.selector import find_gpu
-from bimetal.ops.core.checks import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, check_dtype, check_tensor, shape_error
-from bimetal.ops.core.renaming import calling
+from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, GROUP
+from bimetal.ops.core.checks import check_dtype, check_tensor, shape_error
+from bimetal.ops.core.refusals import calling
 from bimetal.ops.gemm.dense import gemm
 from bimetal.ops.quantize.scaled import quantize, quantize_asymmetric
 from bimetal.ops.quantize.zero_point import quantize_with_zero_point
-from bimetal.tiles.loops.loop import GROUP
 
 __all__ = ["cutlass_scaled_mm", "cutlass_scaled_mm_azp", "scaled_fp8_quant", "scaled_int8_quant"]
 

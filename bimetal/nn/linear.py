@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bimetal.formats import FLOAT_TYPES
 from bimetal.nn.no_gradient import refusing_backward
 from bimetal.nn.scheme import Scheme
-from bimetal.ops.core.checks import FLOAT_TYPES, check_dtype, check_integer, check_tensor, one_of, shape_error
+from bimetal.ops.core.checks import check_dtype, check_integer, check_tensor, one_of, shape_error
 from bimetal.ops.gemm.dense import gemm
 from bimetal.ops.quantize.scaled import quantize, quantize_asymmetric
 from bimetal.ops.quantize.zero_point import quantize_with_zero_point
@@ -63,8 +64,7 @@ class Linear(torch.nn.Module):
         scheme = Scheme.of(scheme)
         check_convertible("layer", layer, scheme)
         new = cls(layer.in_features, layer.out_features, False, "meta", layer.weight.dtype, scheme=scheme)
-        granularity = "token" if scheme.weights == "channel" else scheme.weights
-        new.weight, new.weight_scale = quantize(layer.weight.detach(), scheme.dtype, granularity)
+        new.weight, new.weight_scale = quantize(layer.weight.detach(), scheme.dtype, scheme.weight_format.granularity)
         if layer.bias is not None:
             new.bias = torch.nn.Parameter(layer.bias.detach().clone(), requires_grad=False)
         return new.train(layer.training)

@@ -1,10 +1,13 @@
 """An inductor pass that quantizes an input once, however many layers take it. Inductor merges no calls in inference."""
 
+import hashlib
 import operator
+from pathlib import Path
 
 import torch
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, Node
+
+from bimetal.backends.torch_internals import graph_pass_base
 
 
 def _feeds_only_gemms(quantizer: Node) -> bool:
@@ -16,7 +19,7 @@ def _feeds_only_gemms(quantizer: Node) -> bool:
     )
 
 
-class MergeQuantizers(CustomGraphPass):
+class MergeQuantizers(graph_pass_base()):  # type: ignore[misc]
     def __call__(self, graph: Graph) -> None:
         quantizers = (torch.ops.bimetal.quantize.default, torch.ops.bimetal.quantize_asymmetric.default)
         earlier: dict[object, Node] = {}
@@ -29,4 +32,4 @@ class MergeQuantizers(CustomGraphPass):
                     graph.erase_node(node)
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((__file__,))
+        return hashlib.sha256(Path(__file__).read_bytes()).digest()

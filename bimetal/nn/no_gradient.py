@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bimetal.ops.core.op import register_op
+from bimetal.ops.core.op import declare
+from bimetal.ops.core.plans import Plan
 
 
 class _NoGradient(torch.autograd.Function):
@@ -16,20 +17,14 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, torch.ops.bimetal.refuse_backward(gradient, context.columns)
+        return None, refuse_backward(gradient, context.columns)
 
 
 def refusing_backward(result: Tensor, x: Tensor) -> Tensor:
     return _NoGradient.apply(result, x)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def _refuse(gradient: Tensor, columns: int) -> Tensor:
+@declare(lambda gradient, columns: gradient.new_empty((*gradient.shape[:-1], columns)))
+def refuse_backward(gradient: Tensor, columns: int) -> Plan[Tensor]:
+    """As an op it raises only when run. torch.compile traces the backward pass even if nobody will call it."""
     raise RuntimeError("bimetal.nn.Linear is for inference and has no backward pass; train with torch.nn.Linear")
-
-
-# As an op it raises only when run. torch.compile traces the backward pass even if nobody will call it.
-register_op(
-    "refuse_backward(Tensor gradient, SymInt columns) -> Tensor",
-    _refuse,
-    lambda gradient, columns: gradient.new_empty((*gradient.shape[:-1], columns)),
-)

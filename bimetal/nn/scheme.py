@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from bimetal.backends.selector import find_gpu
+from bimetal.formats import Format
 from bimetal.ops.core.checks import check_dtype, one_of
-from bimetal.tiles.loops.loop import GROUP
-from bimetal.tiles.rounding import ceil_div
 
 _INPUTS_FOR_WEIGHTS = {
     "channel": ("token", "tensor", "static"),
@@ -53,8 +52,12 @@ class Scheme:
             raise ValueError(f"scheme is {scheme!r}; it must be {one_of([*map(repr, SCHEMES), 'a bimetal.nn.Scheme'])}")
         return SCHEMES[scheme]
 
+    @property
+    def weight_format(self) -> Format:
+        return Format(self.dtype, "token" if self.weights == "channel" else self.weights)
+
     def weight_scale_shape(self, n: int, k: int) -> tuple[int, ...]:
-        return {"channel": (n, 1), "tensor": (1,), "block": (ceil_div(n, GROUP), ceil_div(k, GROUP))}[self.weights]
+        return self.weight_format.scale_shape((n, k))
 
     def check_runs_on(self, device: torch.device) -> None:
         gpu = None if device.type == "meta" else find_gpu(device)

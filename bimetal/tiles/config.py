@@ -9,6 +9,7 @@ import torch
 
 from bimetal.backends.targets import Target
 from bimetal.backends.yaml_files import FileError, check_keys, parse_yaml, whole_number
+from bimetal.formats import Format
 
 LOOPS = ("wgmma", "mma")
 MODES = ("int8", "fp8", "fp8_fast", "fp8_block")
@@ -50,6 +51,13 @@ class Variant:
     def of_mode(cls, mode: str, fp8: torch.dtype = torch.float8_e4m3fn) -> "Variant":
         summations: dict[str, Summation] = {"fp8": "promoted", "fp8_fast": "plain", "fp8_block": "block"}
         return cls(torch.int8) if mode == "int8" else cls(fp8, summations[mode])
+
+    @classmethod
+    def of_operands(cls, a: Format, b: Format, fast_accum: bool) -> "Variant":
+        if a.dtype == torch.int8:
+            return cls(a.dtype, "zero_point" if a.has_zero_point else "plain", b.shuffle_rows)
+        summation: Summation = "block" if b.granularity == "block" else "plain" if fast_accum else "promoted"
+        return cls(a.dtype, summation, b.shuffle_rows)
 
     @property
     def mode(self) -> str:

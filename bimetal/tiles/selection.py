@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from bimetal.backends.targets import Target
-from bimetal.tiles.config import LOOPS, Shape, TileConfig, Variant
-from bimetal.tiles.counts import count_tiles
-from bimetal.tiles.loops.loop import Build
-from bimetal.tiles.loops.wgmma_cost import estimate
-from bimetal.tiles.rates import Rates
+from bimetal.tiles.config import Shape, TileConfig, Variant
+from bimetal.tiles.costs import Costs
+from bimetal.tiles.loops import LOOPS, build_loop
+from bimetal.tiles.loops.loop import Loop
 from bimetal.tiles.rounding import ceil_div
-from bimetal.tiles.tables import Candidate, tables_for
+from bimetal.tiles.tables import Candidate, costs_for, tables_for
 
 MAX_WORKSPACE_BYTES = 32 << 20
 
@@ -33,74 +32,65 @@ _Entry = TypeVar("_Entry", bound=Candidate)
 
 @dataclass(frozen=True)
 class Choice:
-    build: Build
+    build: Loop
     reason: str
 
 
 def default_loop(target: Target) -> str:
-    loop = os.environ.get("BIMETAL_LOOP") or "wgmma"
-    if loop not in LOOPS:
-        raise ValueError(f"BIMETAL_LOOP is {loop!r}; it must be one of {', '.join(LOOPS)}")
-    return loop if target.is_hopper else "mma"
+    if (asked := os.environ.get("BIMETAL_LOOP")) and asked not in LOOPS:
+        raise ValueError(f"BIMETAL_LOOP is {asked!r}; it must be one of {', '.join(LOOPS)}")
+    usable = [name for name, loop in LOOPS.items() if loop.runs_on(target)]
+    return asked if asked in usable else usable[0]
 
 
-def _usable(entries: Sequence[_Entry], variant: Variant, target: Target) -> Iterator[tuple[_Entry, Build]]:
+def _usable(entries: Sequence[_Entry], variant: Variant, target: Target) -> Iterator[tuple[_Entry, Loop]]:
     for entry in entries:
-        if variant.mode in entry.modes and not (build := Build(entry.tile, variant, target)).fault:
+        if variant.mode in entry.modes and not (build := build_loop(entry.tile, variant, target)).fault:
             yield entry, build
 
 
 @functools.lru_cache(maxsize=256)
-def candidate_builds(variant: Variant, target: Target, loop: str) -> dict[Build, str]:
+def candidate_builds(variant: Variant, target: Target, loop: str) -> dict[Loop, str]:
     """What the cost model chooses from, and where each is listed."""
     listed = [entry for table in tables_for(target.name) for entry in table.candidates if entry.tile.loop == loop]
     return {build: entry.place for entry, build in _usable(listed, variant, target)}
 
 
-def listed_builds(variant: Variant, target: Target) -> list[Build]:
+def listed_builds(variant: Variant, target: Target) -> list[Loop]:
     """One for each kernel that a table can select, on any loop."""
     entries = [entry for table in tables_for(target.name) for entry in (*table.candidates, *table.rows)]
     tiles = dict.fromkeys(build.tile.compiled for _, build in _usable(entries, variant, target))
-    return [Build(tile, variant, target) for tile in tiles]
+    return [build_loop(tile, variant, target) for tile in tiles]
 
 
-def most_slices(build: Build, shape: Shape) -> int:
+def most_slices(build: Loop, shape: Shape) -> int:
     """No slice of K may be empty, and the partial sums must fit the workspace."""
     most = min(build.max_split_k, ceil_div(shape.k, build.tile.k))
-    if not build.is_wgmma:
-        most = min(most, MAX_WORKSPACE_BYTES // (4 * count_tiles(build, shape) * build.tile.m * build.tile.n))
+    if each := build.slice_workspace_bytes(shape):
+        most = min(most, MAX_WORKSPACE_BYTES // each)
     return max(most, 1)
 
 
-def useful_splits(build: Build, shape: Shape) -> range:
+def useful_splits(build: Loop, shape: Shape) -> range:
     """Splitting K helps only while processors are idle."""
-    room = 2 * build.target.processors // count_tiles(build, shape)
+    room = 2 * build.target.processors // build.count_tiles(shape)
     return range(1, max(1, min(most_slices(build, shape), room)) + 1)
 
 
-def with_split(build: Build, split_k: int) -> Build:
+def with_split(build: Loop, split_k: int) -> Loop:
     return dataclasses.replace(build, tile=dataclasses.replace(build.tile, split_k=split_k))
 
 
-def _fastest(builds: Sequence[Build], shape: Shape, rates: Rates) -> tuple[float, Build, int]:
-    options = ((estimate(build, shape, k, rates), build, k) for build in builds for k in useful_splits(build, shape))
+def _fastest(builds: Sequence[Loop], shape: Shape, costs: Costs) -> tuple[float, Loop, int]:
+    options = ((build.microseconds(shape, k, costs), build, k) for build in builds for k in useful_splits(build, shape))
     return min(options, key=lambda option: option[0])
 
 
-def _rates(target: Target, loop: str) -> Rates:
-    """From the first table that has both rates and candidates for this loop, or rates alone."""
-    return next(
-        table.rates
-        for table in tables_for(target.name)
-        if table.rates and (not table.candidates or any(entry.tile.loop == loop for entry in table.candidates))
-    )
-
-
 @functools.lru_cache(maxsize=1024)
-def _shortlist(n: int, k: int, batch: int, variant: Variant, target: Target, loop: str) -> tuple[Build, ...]:
-    builds, rates = list(candidate_builds(variant, target, loop)), _rates(target, loop)
+def _shortlist(n: int, k: int, batch: int, variant: Variant, target: Target, loop: str) -> tuple[Loop, ...]:
+    builds, costs = list(candidate_builds(variant, target, loop)), costs_for(target.name, loop)
     shapes = [Shape(m, n, k, batch) for m in _SAMPLE_TOKENS]
-    times = {build: [_fastest([build], shape, rates)[0] for shape in shapes] for build in builds}
+    times = {build: [_fastest([build], shape, costs)[0] for shape in shapes] for build in builds}
     best = list(map(min, zip(*times.values(), strict=True)))
     # Squared, so that several small losses are preferred to a large one.
     regrets = {build: [math.log(time / best[i]) ** 2 for i, time in enumerate(times[build])] for build in builds}
@@ -116,11 +106,11 @@ def _shortlist(n: int, k: int, batch: int, variant: Variant, target: Target, loo
 
 
 def select_tile(shape: Shape, variant: Variant, target: Target, config: TileConfig | None = None) -> Choice:
-    def fitted(build: Build, reason: str) -> Choice:
+    def fitted(build: Loop, reason: str) -> Choice:
         return Choice(with_split(build, min(build.tile.split_k, most_slices(build, shape))), reason)
 
     if config is not None:
-        if fault := (build := Build(config, variant, target)).fault:
+        if fault := (build := build_loop(config, variant, target)).fault:
             raise ValueError(f"config is {config}, which cannot run {variant.mode} on {target.name}: {fault}")
         return fitted(build, "the config argument")
 
@@ -131,12 +121,12 @@ def select_tile(shape: Shape, variant: Variant, target: Target, config: TileConf
             return fitted(build, f"the row at {row.place}")
 
     shortlist = _shortlist(shape.n, shape.k, shape.batch, variant, target, loop)
-    microseconds, build, split_k = _fastest(shortlist, shape, _rates(target, loop))
+    microseconds, build, split_k = _fastest(shortlist, shape, costs_for(target.name, loop))
     place = candidate_builds(variant, target, loop)[build]
     reason = f"the cost model, which expects {microseconds:.1f} us on {target.processors} processors from {place}"
     return Choice(with_split(build, split_k), reason)
 
 
 def forget_tables() -> None:
-    for cached in (tables_for, candidate_builds, _shortlist):
+    for cached in (tables_for, costs_for, candidate_builds, _shortlist):
         cached.cache_clear()

@@ -13,8 +13,8 @@ from bimetal.backends.jit.sources import PACKAGE_ROOT
 from bimetal.backends.targets import Target, find_target
 from bimetal.backends.yaml_files import FileError, Section, check_keys, read_yaml, sections, whole_number
 from bimetal.tiles.config import MODES, Shape, TileConfig, Variant
-from bimetal.tiles.loops.loop import Build
-from bimetal.tiles.rates import Rates
+from bimetal.tiles.costs import RATES, Costs, read_constants, read_section
+from bimetal.tiles.loops import LOOPS, build_loop
 
 VERSION = 1
 SHIPPED = PACKAGE_ROOT / "configs"
@@ -45,7 +45,8 @@ class Row(Candidate):
 class Table:
     path: Path
     architectures: tuple[str, ...]  # names, or patterns with a *
-    rates: Rates | None
+    rates: dict[str, float]
+    costs: dict[str, Section]  # by loop
     candidates: tuple[Candidate, ...]
     rows: tuple[Row, ...]
 
@@ -85,7 +86,7 @@ def _candidate(section: Section, architectures: tuple[str, ...]) -> Candidate:
     with (section["tile"] if isinstance(section["tile"], Section) else section).blamed():
         tile = TileConfig.parse(section["tile"])
         for target in (find_target(name) for name in architectures if "*" not in name):
-            faults = {mode: Build(tile, Variant.of_mode(mode), target).fault for mode in modes}
+            faults = {mode: build_loop(tile, Variant.of_mode(mode), target).fault for mode in modes}
             if (any if "dtype" in section else all)(faults.values()):
                 mode = next(mode for mode in modes if faults[mode])
                 raise ValueError(f"this tile cannot run {mode} on {target.name}: {faults[mode]}")
@@ -95,11 +96,14 @@ def _candidate(section: Section, architectures: tuple[str, ...]) -> Candidate:
 def read_table(path: Path) -> Table:
     document = read_yaml(path, VERSION)
     with document.blamed():
-        check_keys(document, ("version", "arch", "rates", "candidates", "rows"), ("arch",))
+        check_keys(document, ("version", "arch", "rates", "costs", "candidates", "rows"), ("arch",))
         architectures = tuple(map(_architecture, _as_list(document["arch"])))
         if not architectures:
             raise ValueError("arch is []; it must name an architecture")
-        rates = Rates.parse(document["rates"]) if "rates" in document else None
+        rates = read_constants(read_section(document, "rates"), RATES, RATES) if "rates" in document else {}
+        by_loop = read_section(document, "costs") if "costs" in document else Section()
+        check_keys(by_loop, LOOPS)
+        costs = {loop: read_section(by_loop, loop) for loop in by_loop}
     candidates = []
     for section in sections(document, "candidates"):
         with section.blamed():
@@ -115,7 +119,7 @@ def read_table(path: Path) -> Table:
             )
             if (first := rows.setdefault((frozenset(row.modes), row.ranges), row)).tile != row.tile:
                 raise ValueError(f"this row has the conditions of the one at {first.place}, but another tile")
-    return Table(path, architectures, rates, tuple(candidates), tuple(rows.values()))
+    return Table(path, architectures, rates, costs, tuple(candidates), tuple(rows.values()))
 
 
 def _overlay_paths() -> list[Path]:
@@ -131,8 +135,21 @@ def _overlay_paths() -> list[Path]:
 
 @functools.cache
 def tables_for(target_name: str) -> tuple[Table, ...]:
-    """In order of precedence: the user's, then the chip's own, then its vendor's."""
+    """In order of precedence: the user's, then the chip's own, its vendor's, and every chip's."""
     own = SHIPPED / f"{target_name}.yaml"
     shipped = [own] * own.exists() + [SHIPPED / "nvidia.yaml"] * target_name.startswith("sm_")
-    tables = map(read_table, [*_overlay_paths(), *shipped])
+    tables = map(read_table, [*_overlay_paths(), *shipped, SHIPPED / "mma.yaml"])
     return tuple(table for table in tables if any(fnmatch.fnmatch(target_name, name) for name in table.architectures))
+
+
+@functools.cache
+def costs_for(target_name: str, loop: str) -> Costs:
+    """Each constant from the first table that has it. A table's rates are for its candidates' loops, or for all."""
+    tables, constants = tables_for(target_name), {}
+    shipped = next(table.costs[loop] for table in reversed(tables) if loop in table.costs)
+    for table in reversed(tables):
+        if not table.candidates or any(entry.tile.loop == loop for entry in table.candidates):
+            constants.update(table.rates)
+        if loop in table.costs:
+            constants.update(read_constants(table.costs[loop], [*RATES, *shipped]))
+    return Costs(**constants)

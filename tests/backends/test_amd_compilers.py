@@ -15,12 +15,12 @@ from bimetal.backends.amd.hiprtc import Hiprtc
 from bimetal.backends.amd.hsaco import read_code_object
 from bimetal.backends.jit.compiler import compile_source
 from bimetal.backends.targets import AMD_TARGETS
-from bimetal.ops.gemm.kernels import all_kernels, gemm_builds
-from bimetal.ops.gemm.plan import run_gemm
+from bimetal.ops.core.op import all_kernels
+from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.ops.gemm.problem import Operands, Options
 from bimetal.tiles.config import Variant
 from tests.emulated_gpu import amd_compiler, emulated_gpu
-from tests.support import Guarded, assert_gemm, assert_same_bits, random_block_problem, random_problem
+from tests.support import Guarded, assert_gemm, assert_same_bits, random_block_problem, random_problem, run_gemm
 
 ROCM = Path(__file__).parents[2] / ".build" / "hiprtc"
 LIBRARY = ROCM / "lib" / "libhiprtc.so"
@@ -65,7 +65,7 @@ def test_hiprtc_gemms_have_no_scratch_and_are_right(hiprtc, name):
             zero_point = torch.randint(-128, 128, (m,)).int() if variant.summation == "zero_point" else None
             out, config = Guarded((m, n), torch.bfloat16, "cpu"), dataclasses.replace(tile, split_k=2)
             options = Options(fast_accum=variant.mode == "fp8_fast", config=config, shuffle_rows=variant.shuffle_rows)
-            run_gemm(Operands(a, weight, *scales, None, zero_point, None, out.tensor, 1.0, 0.0), options)
+            run_gemm(Operands(a, weight, *scales, out=out.tensor, a_zero_point=zero_point), options)
             assert_gemm(out.check(), a, b, *scales, a_zero_point=zero_point, blocks=has_blocks)
 
 

@@ -12,7 +12,7 @@ from bimetal.backends.jit.bundle import Bundle
 from bimetal.backends.targets import find_target
 from bimetal.backends.yaml_files import FileError
 from bimetal.cli import main
-from bimetal.ops.gemm.kernels import all_kernels
+from bimetal.ops.core.op import all_kernels
 from bimetal.ops.quantize.launch import quantize_kernel
 from tests import emulator
 from tests.emulated_gpu import amd_compiler, emulated_gpu

@@ -11,11 +11,12 @@ from bimetal.backends.amd.compilers import Clang
 from bimetal.backends.amd.hsaco import read_code_object
 from bimetal.backends.targets import AMD_TARGETS
 from bimetal.cli import main
-from bimetal.ops.gemm.kernels import all_kernels, gemm_variants
+from bimetal.ops.core.op import all_kernels
+from bimetal.ops.gemm.kernels import gemm_variants
 from bimetal.tiles.config import Shape, TileConfig, Variant
-from bimetal.tiles.loops.loop import Build
+from bimetal.tiles.loops import build_loop
 from bimetal.tiles.selection import listed_builds, select_tile
-from bimetal.tools.build_report import resident_blocks
+from bimetal.tools.resources import resident_blocks
 from tests import emulator
 from tests.emulated_gpu import emulated_gpu
 from tests.emulator.build import CLANG
@@ -130,7 +131,7 @@ def test_unlisted_tiles_at_every_kind_of_tail(name, tile, order):
 
 def test_resident_blocks():
     def blocks(name, registers, *tile):
-        return resident_blocks(Build(TileConfig("mma", *tile), Variant(torch.int8), AMD_TARGETS[name]), registers)
+        return resident_blocks(build_loop(TileConfig("mma", *tile), Variant(torch.int8), AMD_TARGETS[name]), registers)
 
     assert blocks("gfx942", 90, 64, 64, 128, 2, 2, 1) == 3  # 17 KiB each, of 64
     assert blocks("gfx950", 90, 64, 64, 128, 2, 2, 1) == 5  # 96 registers each, of 512

@@ -4,7 +4,8 @@ import pytest
 
 from bimetal.backends.jit.module import Function
 from bimetal.backends.targets import find_target
-from bimetal.ops.gemm.kernels import all_kernels, gemm_builds
+from bimetal.ops.core.op import all_kernels
+from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.tiles.selection import default_loop
 from tests.kernel_families import covering_builds, features, launch_all
 

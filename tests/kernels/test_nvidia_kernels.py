@@ -15,9 +15,10 @@ from bimetal.backends.jit.compiler import compile_source
 from bimetal.backends.kernel_args import Field, layout, layout_assertions, pack_layout
 from bimetal.backends.nvidia.nvrtc import Nvrtc
 from bimetal.backends.targets import find_target
-from bimetal.ops.gemm.kernels import all_kernels, gemm_variants
+from bimetal.ops.core.op import all_kernels
+from bimetal.ops.gemm.kernels import gemm_variants
 from bimetal.tiles.config import MODES, Shape, Variant
-from bimetal.tiles.loops.loop import Build
+from bimetal.tiles.loops import build_loop
 from bimetal.tiles.selection import listed_builds, select_tile
 from tests.support import EPILOGUES
 
@@ -53,8 +54,10 @@ def builds_on(target):
     shuffled = list({build.tile: build for build in [*by_16, *by_32[::2]]}.values())
     if target.is_hopper:
         pairs = [*itertools.product(builds, EPILOGUES), *zip(zero_points + shuffled, itertools.cycle(EPILOGUES))]
-        wgmma = [dataclasses.replace(build, epilogue=epilogue) for build, epilogue in pairs if build.is_wgmma]
-        return wgmma + [build for build in builds if not build.is_wgmma]
+        wgmma = [
+            dataclasses.replace(build, epilogue=epilogue) for build, epilogue in pairs if build.tile.loop == "wgmma"
+        ]
+        return wgmma + [build for build in builds if build.tile.loop == "mma"]
     return builds + (zero_points + shuffled)[TARGETS.index(target) % 3 :: 3]
 
 
@@ -76,11 +79,11 @@ def test_gemm(build):
     report = json.loads(build.kernel.compile(build.target, Inspector()))
     assert_stays_in_registers(report)
     is_int8 = build.variant.dtype == torch.int8
-    if build.is_wgmma:
+    if build.tile.loop == "wgmma":
         wanted = f"wgmma.mma_async.sync.aligned.m64n{build.warp_n}k32.{'s32.s8.s8' if is_int8 else 'f32.e4m3.e4m3'}"
     else:
         wanted = f"mma.sync.aligned.m16n8k32.row.col.{'s32.s8.s8.s32' if is_int8 else 'f32.e4m3.e4m3.f32'}"
-    assert (report["matrix"], report["has_tma"]) == ([wanted], build.is_wgmma)
+    assert (report["matrix"], report["has_tma"]) == ([wanted], build.tile.loop == "wgmma")
     registers = int(re.search(r"Used (\d+) registers", report["log"])[1])
     assert registers * build.threads * build.blocks_per_processor <= 65536
     assert not re.search(r"[1-9]\d* bytes smem", report["log"])  # it would misalign the dynamic part
@@ -131,7 +134,7 @@ def test_a_tile_that_fits_one_chip_is_refused_on_another():
 
 
 def test_reserving_too_little_shared_memory_fails_the_compile():
-    build = Build(TileConfig("mma", 16, 64, 128, 1, 4, 2), Variant(torch.int8), HOPPER)
+    build = build_loop(TileConfig("mma", 16, 64, 128, 1, 4, 2), Variant(torch.int8), HOPPER)
     source = build.kernel.source.replace(f"SHARED_BYTES {build.shared_bytes}", f"SHARED_BYTES {2 * build.stage_bytes}")
     with pytest.raises(CompileError, match="the host reserves too little shared memory"):
         compile_source(source, HOPPER)

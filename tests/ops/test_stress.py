@@ -1,6 +1,7 @@
 """Many calls from many threads, and forks. `--calls` says how many."""
 
 import dataclasses
+import functools
 import gc
 import os
 import random
@@ -15,7 +16,7 @@ import torch
 
 import bimetal
 from bimetal.backends.jit.kernels import load_kernel
-from bimetal.ops.core.op import plans
+from bimetal.ops.core import plans
 from bimetal.tiles.config import Variant
 from bimetal.tiles.loops import tensor_maps
 from bimetal.tiles.selection import candidate_builds, default_loop
@@ -68,10 +69,11 @@ class Worker:
 @pytest.mark.needs("native")  # the emulator remembers every view that it is given
 def test_threads_with_changing_shapes_stay_right_and_memory_stays_flat(backend, request, monkeypatch):
     calls, device = request.config.getoption("calls"), backend.device
-    caches = (plans, tensor_maps._encoded)
-    for cache in caches:  # a short run would not fill them, and they must be full before memory can be flat
-        cache.clear()
-        monkeypatch.setattr(cache, "_limit", min(cache._limit, calls // 24))
+    caches = []  # a short run would not fill the real ones, and they must be full before memory can be flat
+    for module, name in ((plans, "plans_under"), (tensor_maps, "_encoder"), (tensor_maps, "_encoded")):
+        real = getattr(module, name)
+        caches.append(functools.lru_cache(min(real.cache_info().maxsize, calls // 24))(real.__wrapped__))
+        monkeypatch.setattr(module, name, caches[-1])
     pool = ThreadPoolExecutor(THREADS)
     request.addfinalizer(pool.shutdown)
     if gpu := backend.gpu:  # a late compile would look like a leak
@@ -90,9 +92,8 @@ def test_threads_with_changing_shapes_stay_right_and_memory_stays_flat(backend, 
     for _ in range(ROUNDS):
         assert list(pool.map(lambda worker: worker.run(calls // (ROUNDS * THREADS)), workers)) == [0] * THREADS
         history.append(Memory.in_use(device))
-        print(history[-1], "with caches of", [len(cache) for cache in caches], flush=True)
-    assert len(plans) == plans._limit
-    assert len(tensor_maps._encoded) <= tensor_maps._encoded._limit
+        print(history[-1], "with caches of", [cache.cache_info().currsize for cache in caches], flush=True)
+    assert caches[0].cache_info().currsize == caches[0].cache_info().maxsize
     middle, last = history[ROUNDS // 2 - 1], history[-1]
     # Full caches still differ in what they hold. One object lost per call, or ten per plan, is more than this.
     assert last.python_blocks - middle.python_blocks < 1000 + calls // 4
@@ -102,19 +103,17 @@ def test_threads_with_changing_shapes_stay_right_and_memory_stays_flat(backend, 
 
 FORKS = """
 import os, signal, sys, torch, bimetal
-from bimetal.ops.core.op import plans
 a = torch.ones(4, 64, dtype=torch.int8).to(sys.argv[1])
 call = lambda: bimetal.gemm(a, a, 1.0, 1.0)[0, 0].item()
 assert call() == 64
-with plans._lock:  # as if another thread were adding a plan
-    if os.fork() == 0:
-        signal.alarm(60)
-        try:
-            print("child:", call(), flush=True)
-        except bimetal.BackendError as error:
-            print("child:", error, flush=True)
-        finally:
-            os._exit(0)
+if os.fork() == 0:
+    signal.alarm(60)
+    try:
+        print("child:", call(), flush=True)
+    except bimetal.BackendError as error:
+        print("child:", error, flush=True)
+    finally:
+        os._exit(0)
 os.wait()
 print("parent:", call())
 """

@@ -15,9 +15,8 @@ from bimetal.backends.yaml_files import FileError
 from bimetal.cli import main
 from bimetal.ops.gemm.kernels import gemm_variants
 from bimetal.tiles.config import Shape, Variant
-from bimetal.tiles.loops.wgmma_cost import estimate
 from bimetal.tiles.selection import candidate_builds, select_tile, useful_splits
-from bimetal.tiles.tables import read_table, tables_for
+from bimetal.tiles.tables import costs_for, read_table
 from tests import emulator
 from tests.emulated_gpu import emulated_gpu
 from tests.support import assert_gemm, random_problem
@@ -232,11 +231,11 @@ def test_serving_one_weight_leaves_room_for_a_quantizer_in_12_kernels(mode, n, k
 @pytest.mark.parametrize(("n", "k"), [(1024, 6144), (768, 3584), (2944, 3584), (6400, 7168)])
 def test_a_weights_shortlist_costs_under_a_percent_on_average(mode, n, k):
     variant, hopper = Variant.of_mode(mode), find_target("sm_90a")
-    rates, builds = tables_for("sm_90a")[0].rates, candidate_builds(variant, hopper, "wgmma")
+    costs, builds = costs_for("sm_90a", "wgmma"), candidate_builds(variant, hopper, "wgmma")
 
     def time_over_best(shape):
         chosen = select_tile(shape, variant, hopper).build
-        best = min(estimate(build, shape, split, rates) for build in builds for split in useful_splits(build, shape))
-        return estimate(chosen, shape, chosen.tile.split_k, rates) / best
+        best = min(build.microseconds(shape, split, costs) for build in builds for split in useful_splits(build, shape))
+        return chosen.microseconds(shape, chosen.tile.split_k, costs) / best
 
     assert statistics.mean(time_over_best(Shape(m, n, k)) for m in range(3, 8193, 61)) < 1.01

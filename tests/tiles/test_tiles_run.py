@@ -7,11 +7,19 @@ import pytest
 import torch
 
 import bimetal
-from bimetal.ops.gemm.plan import run_gemm
 from bimetal.ops.gemm.problem import Operands, Options
 from bimetal.tiles.config import MODES, Variant
 from bimetal.tiles.selection import default_loop, listed_builds
-from tests.support import FP8, Guarded, assert_gemm, embedded, random_block_problem, random_problem, with_processors
+from tests.support import (
+    FP8,
+    Guarded,
+    assert_gemm,
+    embedded,
+    random_block_problem,
+    random_problem,
+    run_gemm,
+    with_processors,
+)
 
 pytestmark = pytest.mark.needs("gpu")
 
@@ -101,7 +109,7 @@ def test_shuffled_weights(backend):
         a, b, a_scale, b_scale = random_problem(m, n, k, torch.int8, backend.device)
         shuffled = b.view(n // 32, 32, k // 16, 16).transpose(1, 2).reshape(n, k)
         out = Guarded((m, n), torch.float16, backend.device)
-        operands = Operands(a, shuffled, a_scale, b_scale, None, None, None, out.tensor, 1.0, 0.0)
+        operands = Operands(a, shuffled, a_scale, b_scale, out=out.tensor)
         run_gemm(operands, Options(config=tile, shuffle_rows=32))
         print(tile, m, n, k)
         assert_gemm(out.check(), a, b, a_scale, b_scale)

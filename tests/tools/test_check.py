@@ -8,7 +8,8 @@ import torch
 
 from bimetal.backends.jit import sources
 from bimetal.cli import check, main
-from bimetal.ops.gemm.kernels import all_kernels, gemm_builds
+from bimetal.ops.core.op import all_kernels
+from bimetal.ops.gemm.kernels import gemm_builds
 from tests import emulator
 from tests.emulated_gpu import amd_compiler, emulated_gpu, plain_cpu
 

@@ -1,18 +1,23 @@
-"""gemm_a8w8_asm, and its torch op."""
+"""gemm_a8w8_asm."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bimetal.backends.selector import find_gpu
-from bimetal.ops.aiter.launch import AiterLaunch
-from bimetal.ops.core.checks import FLOAT_TYPES, check_integer, check_tensor, one_of, shape_error
-from bimetal.ops.core.in_place import guarding_writes
-from bimetal.ops.core.op import find_plan, keep_plan, needs_dispatcher, register_op
-from bimetal.ops.gemm.problem import MAX_INT8_K, Operands, Options
-from bimetal.ops.gemm.shuffle import check_layout, make_shuffled_plan
+from bimetal.formats import FLOAT_TYPES, Format
+from bimetal.ops.aiter.launch import plan_object
+from bimetal.ops.core.cases import ROUNDING, Case, Inputs, check_cases
+from bimetal.ops.core.checks import check_integer, check_tensor, one_of, shape_error
+from bimetal.ops.core.op import declare
+from bimetal.ops.core.plans import Plan
+from bimetal.ops.core.refusals import calling
+from bimetal.ops.gemm.problem import Operands, Options, check_k
+from bimetal.ops.gemm.shuffle import needing_layout, shuffle_weight
+from bimetal.ops.gemm.shuffled import plan_shuffled
 from bimetal.tiles.aiter import MAX_SPLIT_K, WEIGHT_LAYOUT, AiterCall, select_object
 
 
@@ -25,15 +30,7 @@ class _Tensors(NamedTuple):
     bias: Tensor | None
 
 
-class _Settings(NamedTuple):
-    sub_m: int = 128
-    sub_n: int = 128
-    pad_a: int = 0
-    pad_b: int = 0
-    pad_c: int = 0
-    splitK: int = 0
-
-
+@declare(writes=["out"], converts={"B": needing_layout("B", WEIGHT_LAYOUT)})
 def gemm_a8w8_asm(
     A: Tensor,
     B: Tensor,
@@ -47,7 +44,7 @@ def gemm_a8w8_asm(
     pad_b: int = 0,
     pad_c: int = 0,
     splitK: int = 0,
-) -> Tensor:
+) -> Plan[Tensor]:
     """`out = A @ weight.T * A_scale * B_scale + bias`, with AITER's arguments. Returns `out`.
 
     On gfx942 it launches AITER's own code object if one is present and can do the call, and otherwise our kernel.
@@ -64,40 +61,26 @@ def gemm_a8w8_asm(
         pad_c: If not 0, `out` must be a view whose rows are `N + pad_c` apart.
         splitK: log2 of the slices that an object cuts K into. Our kernel's result does not depend on its slices.
     """
-    run = _run
-    if needs_dispatcher(A):
-        check_layout("B", B, WEIGHT_LAYOUT)  # the op may be given a copy, which has lost the note
-        run = torch.ops.bimetal.gemm_a8w8_asm
-    run(A, B, A_scale, B_scale, out, bias, sub_m, sub_n, pad_a, pad_b, pad_c, splitK)
-    return out
+    sizes = {"sub_m": sub_m, "sub_n": sub_n, "pad_a": pad_a, "pad_b": pad_b, "pad_c": pad_c, "splitK": splitK}
+    _check(tensors := _Tensors(A, B, A_scale, B_scale, out, bias), sizes)
+    gpu, call = find_gpu(A.device), _describe(tensors, sub_m, sub_n, splitK)
+    if gpu and (gemm := select_object(call, gpu.target).gemm):
+        return plan_object(gemm, call, gpu)
+    options = Options(shuffle_rows=WEIGHT_LAYOUT[0])
+    plan = calling({"a": "A", "b": "B"}, plan_shuffled, Operands(A, B, A_scale, B_scale, bias, out), options)
+    return lambda a, b, a_scale, b_scale, out, bias: plan(*Operands(a, b, a_scale, b_scale, bias, out))
 
 
-def _run(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor, bias: Any, *settings: int) -> None:
-    check_layout("B", b, WEIGHT_LAYOUT)
-    tensors = a, b, a_scale, b_scale, out, bias
-    try:
-        alignments = a.data_ptr() & 15, b.data_ptr() & 15, out.data_ptr() & 15
-        key = ("gemm_a8w8_asm", a.shape, b.shape, a.get_device(), alignments, settings)
-        plan = find_plan(key, tensors)
-    except (AttributeError, TypeError):
-        _check(_Tensors(*tensors), _Settings(*settings))  # says which argument is not what it should be
-        raise
-    if plan is None:
-        plan = keep_plan(key, tensors, _make_plan(_Tensors(*tensors), _Settings(*settings)))
-    plan(tensors)
-
-
-def _check(tensors: _Tensors, settings: _Settings) -> None:
-    for name, value in settings._asdict().items():
+def _check(tensors: _Tensors, sizes: dict[str, int]) -> None:
+    for name, value in sizes.items():
         check_integer(name, value, int(name.startswith("sub_")), MAX_SPLIT_K if name == "splitK" else None)
     if (a := check_tensor("A", tensors.A, [torch.int8])).dim() != 2:
         raise shape_error("A", a, "[M, K]")
     (m, k), beside = a.shape, ("A", a)
-    if k > MAX_INT8_K:
-        raise ValueError(f"K is {k}; it must be at most {MAX_INT8_K}, or an int32 sum could overflow")
+    check_k(k, Format(torch.int8))
     b = check_tensor("B", tensors.B, [torch.int8], beside)
-    if b.dim() != 2 or b.shape[1] != k + settings.pad_b:
-        raise shape_error("B", b, f"[N, K + pad_b], which is [N, {k} + {settings.pad_b}]")
+    if b.dim() != 2 or b.shape[1] != k + sizes["pad_b"]:
+        raise shape_error("B", b, f"[N, K + pad_b], which is [N, {k} + {sizes['pad_b']}]")
     n = len(b)
     if (out := check_tensor("out", tensors.out, FLOAT_TYPES, beside)).shape != (m, n):
         raise shape_error("out", out, str([m, n]))
@@ -112,7 +95,7 @@ def _check(tensors: _Tensors, settings: _Settings) -> None:
 
     # AITER believes the pads and ignores the strides. Where a pad is given, the two must agree.
     for pad_name, name, matrix in (("pad_a", "A", a), ("pad_c", "out", out)):
-        pad, cols = getattr(settings, pad_name), matrix.shape[1]
+        pad, cols = sizes[pad_name], matrix.shape[1]
         if pad and m > 1 and matrix.stride(0) != cols + pad:
             raise ValueError(
                 f"{pad_name} is {pad}, but the rows of {name} are {matrix.stride(0)} apart; "
@@ -120,7 +103,7 @@ def _check(tensors: _Tensors, settings: _Settings) -> None:
             )
 
 
-def _describe(tensors: _Tensors, settings: _Settings) -> AiterCall:
+def _describe(tensors: _Tensors, sub_m: int, sub_n: int, split_k: int) -> AiterCall:
     a, b, a_scale, b_scale, out, bias = tensors
     (m, k), n = a.shape, len(b)
     lda, ldc = (matrix.stride(0) if m > 1 else matrix.shape[1] for matrix in (a, out))
@@ -131,29 +114,15 @@ def _describe(tensors: _Tensors, settings: _Settings) -> AiterCall:
         vector is None or (vector.dtype == torch.float32 and vector.numel() == length and vector.is_contiguous())
         for vector, length in ((a_scale, m), (b_scale, n), (bias, n))
     )
-    tiling = settings.sub_m, settings.sub_n, settings.splitK
-    return AiterCall(m, n, k, row_bytes, *tiling, out.dtype, is_dense and is_aligned, has_plain_vectors)
+    return AiterCall(m, n, k, row_bytes, sub_m, sub_n, split_k, out.dtype, is_dense and is_aligned, has_plain_vectors)
 
 
-def _on_own_kernel(tensors: _Tensors) -> Callable[..., object]:
-    def operands(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor, bias: Tensor | None) -> Any:
-        return a, b, a_scale, b_scale, bias, None, None, out, 1.0, 0.0
+@check_cases
+def _cases(_: object) -> Iterator[Case]:
+    def run(split_k: int, inputs: Inputs) -> list[Tensor]:
+        a, b, a_scale, b_scale = inputs.problem(70, 256, 512, torch.int8)
+        b, out = shuffle_weight(b, WEIGHT_LAYOUT), inputs.filled(70, 256, dtype=torch.bfloat16)
+        return [gemm_a8w8_asm(a, b, a_scale, b_scale, out, inputs.normal(256), splitK=split_k)]
 
-    plan = make_shuffled_plan(Operands(*operands(*tensors)), Options(shuffle_rows=WEIGHT_LAYOUT[0]), "B")
-    return lambda given: plan(operands(*given))
-
-
-def _make_plan(tensors: _Tensors, settings: _Settings) -> Callable[..., object]:
-    _check(tensors, settings)
-    gpu, call = find_gpu(tensors.A.device), _describe(tensors, settings)
-    gemm = select_object(call, gpu.target).gemm if gpu else None
-    plan = AiterLaunch(gemm, call, gpu) if gpu and gemm else _on_own_kernel(tensors)
-    return guarding_writes(plan, tensors._asdict(), ["out"])
-
-
-register_op(
-    "gemm_a8w8_asm(Tensor A, Tensor B, Tensor A_scale, Tensor B_scale, Tensor(a!) out, Tensor? bias, int sub_m=128, "
-    "int sub_n=128, SymInt pad_a=0, SymInt pad_b=0, SymInt pad_c=0, int splitK=0) -> ()",
-    _run,
-    lambda *_: None,
-)
+    for split_k in (0, 2):  # AITER's objects, where they run, round in their own way
+        yield Case("gemm_a8w8_asm", f"splitK={split_k}", functools.partial(run, split_k), 2 * ROUNDING)

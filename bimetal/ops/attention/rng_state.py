@@ -1,20 +1,24 @@
-"""populate_rng_state, its torch op, and the offset that each thread keeps for it."""
+"""populate_rng_state, and the offset that each thread keeps for it."""
 
 import enum
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from bimetal.backends.cpu import attention as cpu_attention
+from bimetal.backends.cpu.attention import write_rng_state
+from bimetal.backends.gpu import Geometry
+from bimetal.backends.jit.kernels import Kernel, load_kernel
 from bimetal.backends.selector import find_gpu
-from bimetal.ops.attention.launch import RngStateLaunch
+from bimetal.ops.core.cases import Case, Inputs, check_cases
 from bimetal.ops.core.checks import MAX_EXTENT, check_integer, check_tensor, one_of, shape_error
-from bimetal.ops.core.in_place import guarding_writes
-from bimetal.ops.core.op import find_plan, keep_plan, needs_dispatcher, register_op
+from bimetal.ops.core.launcher import Launcher
+from bimetal.ops.core.op import declare
+from bimetal.ops.core.plans import Plan
 from bimetal.tiles.rounding import ceil_div
 
+_KERNEL = Kernel("attention/rng_state", "RngStateArgs")
 _MAX_OFFSET = 2**63 - 1
 
 
@@ -31,7 +35,6 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
-_BACKENDS = tuple(AttentionBackend)
 
 
 def get_rng_offset() -> int:
@@ -45,6 +48,16 @@ def set_rng_offset(offset: int) -> None:
     _thread.offset = offset
 
 
+def _number(backend: AttentionBackend | int) -> int:
+    return int(backend) if isinstance(backend, AttentionBackend) else backend
+
+
+@declare(
+    kernels=lambda *_: [_KERNEL],
+    writes=["rng_state", "offset"],
+    varying=["q_max_seqlen", "kv_max_seqlen"],
+    converts={"backend": _number},
+)
 def populate_rng_state(
     rng_state: Tensor,
     seed: Tensor,
@@ -53,7 +66,7 @@ def populate_rng_state(
     backend: AttentionBackend | int,
     *,
     offset: Tensor | None = None,
-) -> Tensor:
+) -> Plan[Tensor]:
     """Writes `[seed[0], offset]` to `rng_state` without synchronising, advances the offset, and returns `rng_state`.
 
     Args:
@@ -63,51 +76,47 @@ def populate_rng_state(
         offset: One int64 on the same device, to use and advance instead of this thread's offset. A graph capture needs
             it, since a replay does not run the host's code.
     """
-    if needs_dispatcher(rng_state):
-        torch.ops.bimetal.populate_rng_state(rng_state, seed, q_max_seqlen, kv_max_seqlen, int(backend), offset)
-    else:
-        _run(rng_state, seed, q_max_seqlen, kv_max_seqlen, backend, offset)
-    return rng_state
-
-
-def _increment(q_max_seqlen: int, kv_max_seqlen: int, backend: int) -> int:
-    check_integer("q_max_seqlen", q_max_seqlen, 0, MAX_EXTENT)
-    check_integer("kv_max_seqlen", kv_max_seqlen, 0, MAX_EXTENT)
-    if not isinstance(backend, int) or isinstance(backend, bool) or backend not in _BACKENDS:
-        known = one_of(f"{each.name} ({each.value})" for each in _BACKENDS)
+    if not isinstance(backend, int) or isinstance(backend, bool) or backend not in tuple(AttentionBackend):
+        known = one_of(f"{each.name} ({each.value})" for each in AttentionBackend)
         raise ValueError(f"backend is {backend!r}; it must be the AttentionBackend {known}")
-    return 16 if backend == AttentionBackend.F16_ARBITRARY_SEQLEN else ceil_div(q_max_seqlen * kv_max_seqlen, 128)
-
-
-def _run(
-    rng_state: Tensor, seed: Tensor, q_max_seqlen: int, kv_max_seqlen: int, backend: int, offset: Tensor | None = None
-) -> None:
-    increment = _increment(q_max_seqlen, kv_max_seqlen, backend)
-    key, tensors = ("rng_state", getattr(rng_state, "device", None)), (rng_state, seed, offset)
-    plan = find_plan(key, tensors) or keep_plan(key, tensors, _make_plan(*tensors))
-    advanced = _thread.offset + increment * (offset is None)
-    if advanced > _MAX_OFFSET:
-        raise OverflowError(f"this thread's offset, {_thread.offset}, cannot advance by {increment} within an int64")
-    plan((*tensors, _thread.offset, increment))
-    _thread.offset = advanced  # last, so that a refused call uses none up
-
-
-def _make_plan(rng_state: Tensor, seed: Tensor, offset: Tensor | None) -> Callable[..., None]:
     if check_tensor("rng_state", rng_state, [torch.int64]).shape != (2,):
         raise shape_error("rng_state", rng_state, "[2]")
     if check_tensor("seed", seed, [torch.int64], ("rng_state", rng_state)).numel() == 0:
         raise shape_error("seed", seed, "at least one element")
     if offset is not None and check_tensor("offset", offset, [torch.int64], ("rng_state", rng_state)).numel() != 1:
         raise shape_error("offset", offset, "one element")
-    gpu = find_gpu(rng_state.device)
-    run = RngStateLaunch(gpu, rng_state) if gpu else cpu_attention.write_rng_state
-    samples = {"rng_state": rng_state, "seed": seed, "offset": offset}
-    return guarding_writes(lambda given: run(*given), samples, ["rng_state", "offset"])
+    write: Plan[None] = write_rng_state
+    if gpu := find_gpu(rng_state.device):
+        args = _KERNEL.new_args()
+        args.rng_state_stride = rng_state.stride(0)
+        operands = {"rng_state": rng_state, "seed": seed, "device_offset": offset, "offset": 0, "increment": 0}
+        write = Launcher(load_kernel(_KERNEL, gpu), args, Geometry.line(1, 1), operands)
+
+    def run(rng_state: Tensor, seed: Tensor, q_max_seqlen: int, kv_max_seqlen: int, offset: Tensor | None) -> Tensor:
+        check_integer("q_max_seqlen", q_max_seqlen, 0, MAX_EXTENT)
+        check_integer("kv_max_seqlen", kv_max_seqlen, 0, MAX_EXTENT)
+        is_fixed = backend == AttentionBackend.F16_ARBITRARY_SEQLEN
+        increment = 16 if is_fixed else ceil_div(q_max_seqlen * kv_max_seqlen, 128)
+        if (advanced := _thread.offset + increment * (offset is None)) > _MAX_OFFSET:
+            raise OverflowError(
+                f"this thread's offset, {_thread.offset}, cannot advance by {increment} within an int64"
+            )
+        if offset is None and gpu and gpu.is_capturing():
+            raise RuntimeError(
+                "populate_rng_state is being captured without offset, so every replay would repeat the same dropout "
+                "mask; pass offset, an int64 tensor of one element, which is advanced on the device"
+            )
+        write(rng_state, seed, offset, _thread.offset, increment)
+        _thread.offset = advanced  # last, so that a refused call uses none up
+        return rng_state
+
+    return run
 
 
-register_op(
-    "populate_rng_state(Tensor(a!) rng_state, Tensor seed, SymInt q_max_seqlen, SymInt kv_max_seqlen, int backend, "
-    "Tensor(b!)? offset=None) -> ()",
-    _run,
-    lambda *_: None,
-)
+@check_cases
+def _cases(_: object) -> Iterator[Case]:
+    def run(inputs: Inputs) -> list[Tensor]:
+        state, seed, offset = (inputs.integers(size, dtype=torch.int64).abs() for size in (2, 1, 1))
+        return [populate_rng_state(state, seed, 100, 300, AttentionBackend.FP8, offset=offset), offset]
+
+    yield Case("attention helpers", "populate_rng_state", run)

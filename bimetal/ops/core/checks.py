@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from bimetal.backends.gpu import Gpu
+from bimetal.backends.gpu import MAX_LAUNCH_THREADS, Gpu
 from bimetal.backends.kernel_args import dtype_name
+from bimetal.ops.core.refusals import refusal
 
-FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
-BYTE_TYPES = (torch.int8, *FP8_TYPES)
 MAX_EXTENT = 2**31 - 2**16  # kernels count rows and columns in 32 bits, and may step a little past the end
 
 
@@ -22,9 +20,9 @@ def one_of(options: Iterable[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def check_dtype(name: str, dtype: object, allowed: Collection[torch.dtype]) -> None:
+def check_dtype(name: str, dtype: object, allowed: Collection[torch.dtype], of: str = "") -> None:
     if dtype not in allowed:
-        raise TypeError(f"{name} is {one_of([dtype])}; it must be {one_of(allowed)}")
+        raise refusal(TypeError, name, f"{of} is {one_of([dtype])}; it must be {one_of(allowed)}")
 
 
 def check_tensor(
@@ -32,12 +30,16 @@ def check_tensor(
 ) -> Tensor:
     """`beside` names the tensor whose device it must share."""
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is {type(value).__name__}; it must be a tensor")
-    check_dtype(f"{name}'s dtype", value.dtype, dtypes)
+        raise refusal(TypeError, name, f" is {type(value).__name__}; it must be a tensor")
+    check_dtype(name, value.dtype, dtypes, "'s dtype")
     if beside and value.device != beside[1].device:
-        raise ValueError(f"{name} is on {value.device}; it must be on {beside[1].device}, as {beside[0]} is")
+        raise refusal(
+            ValueError, name, f" is on {value.device}; it must be on {beside[1].device}, as ", beside[0], " is"
+        )
     if not is_compiling() and value.is_neg():  # such as z.conj().imag, whose memory holds the opposite sign
-        raise ValueError(f"{name} is a lazily negated view; it must be an ordinary tensor, as resolve_neg() gives")
+        raise refusal(
+            ValueError, name, " is a lazily negated view; it must be an ordinary tensor, as resolve_neg() gives"
+        )
     if any(type(size) is int and size > MAX_EXTENT for size in value.shape):
         raise shape_error(name, value, f"at most {MAX_EXTENT} in each dimension")
     return value
@@ -45,26 +47,30 @@ def check_tensor(
 
 def check_number(name: str, value: object, needed: str = "a number") -> None:
     if not isinstance(value, Real) or isinstance(value, bool):
-        raise TypeError(f"{name} is {type(value).__name__}; it must be {needed}")
+        raise refusal(TypeError, name, f" is {type(value).__name__}; it must be {needed}")
 
 
 def check_integer(name: str, value: object, least: int, most: int | None = None) -> None:
     if not isinstance(value, int) or isinstance(value, bool):
-        raise TypeError(f"{name} is {type(value).__name__}; it must be an integer")
+        raise refusal(TypeError, name, f" is {type(value).__name__}; it must be an integer")
     if value < least or (most is not None and value > most):
         needed = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise ValueError(f"{name} is {value}; it must be {needed}")
+        raise refusal(ValueError, name, f" is {value}; it must be {needed}")
 
 
-def shape_error(name: str, tensor: Tensor, needed: str) -> ValueError:
-    return ValueError(f"{name} has shape {list(tensor.shape)}; it must be {needed}")
+def shape_error(name: str, tensor: Tensor, *needed: str) -> Exception:
+    return refusal(ValueError, name, f" has shape {list(tensor.shape)}; it must be ", *needed)
+
+
+def check_launch_size(name: str, shape: Sequence[int], threads: int) -> None:
+    if threads > MAX_LAUNCH_THREADS:
+        raise refusal(ValueError, name, f" has shape {list(shape)}, too large for one launch; split it")
 
 
 def check_fp8_kind(name: str, dtype: torch.dtype, gpu: Gpu | None) -> None:
     if gpu and dtype == torch.float8_e4m3fnuz and dtype not in gpu.target.fp8_types:
-        raise TypeError(
-            f"{name} is float8_e4m3fnuz, which only gfx942 and the CPU take; on {gpu.target.name} use float8_e4m3fn"
-        )
+        advice = f"which only gfx942 and the CPU take; on {gpu.target.name} use float8_e4m3fn"
+        raise refusal(TypeError, name, f" is float8_e4m3fnuz, {advice}")
 
 
 def merged_strides(tensor: Tensor, sizes: Sequence[int]) -> tuple[int, ...] | None:

@@ -1,6 +1,11 @@
-"""Whether a tensor that an op writes shares memory with itself or with one that it reads."""
+"""For ops that write to their arguments: such a tensor may share no memory with itself, or with another."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, cast
 
 from torch import Tensor
+
+from bimetal.backends.torch_internals import increment_versions
 
 
 def _dimensions(tensor: Tensor) -> list[tuple[int, int]]:
@@ -9,13 +14,13 @@ def _dimensions(tensor: Tensor) -> list[tuple[int, int]]:
     return sorted((stride * tensor.element_size(), size) for stride, size in pairs if size > 1)
 
 
-def byte_span(tensor: Tensor) -> int:
+def _byte_span(tensor: Tensor) -> int:
     """From its first byte to the end of its last element."""
     spans = (stride * (size - 1) for stride, size in _dimensions(tensor))
     return tensor.element_size() + sum(spans) if tensor.numel() else 0
 
 
-def check_distinct_elements(name: str, tensor: Tensor) -> None:
+def _check_distinct_elements(name: str, tensor: Tensor) -> None:
     span = tensor.element_size()
     for stride, size in _dimensions(tensor) if tensor.numel() else ():
         if stride < span:
@@ -35,8 +40,34 @@ def _interleaves(first: Tensor, second: Tensor) -> bool:
     return first_width <= (second.data_ptr() - first.data_ptr()) % period <= period - second_width
 
 
-def check_no_overlap(name: str, written: Tensor, read_name: str, read: Tensor) -> None:
-    start, other = written.data_ptr(), read.data_ptr()
-    touches = max(start, other) < min(start + byte_span(written), other + byte_span(read))
-    if touches and not _interleaves(written, read):
-        raise ValueError(f"{name} shares memory with {read_name}; it must not overlap any input")
+def guarding_writes(
+    plan: Callable[..., Any], samples: Mapping[str, object], writes: Collection[str]
+) -> Callable[..., Any]:
+    """Refuses each call in which a tensor that it `writes` overlaps another, and tells autograd of the write.
+
+    `samples` are the plan's operands, as one call gave them.
+    """
+    names = list(samples)
+    spans = {index: _byte_span(value) for index, value in enumerate(samples.values()) if isinstance(value, Tensor)}
+    written = [index for index in map(names.index, writes) if index in spans]
+    for index in written:
+        _check_distinct_elements(names[index], cast(Tensor, samples[names[index]]))
+    neighbours = [
+        (index, spans[index], [(other, span) for other, span in spans.items() if other != index and span])
+        for index in written
+        if spans[index]
+    ]
+
+    def run(*operands: Any) -> Any:
+        for index, own_span, others in neighbours:
+            start = operands[index].data_ptr()
+            for other, span in others:
+                touches = -own_span < start - operands[other].data_ptr() < span
+                if touches and not _interleaves(operands[index], operands[other]):
+                    raise ValueError(f"{names[index]} shares memory with {names[other]}; it must not overlap any input")
+        result = plan(*operands)
+        for index in written:
+            increment_versions((operands[index],))
+        return result
+
+    return run if written else plan

@@ -1,1 +1,6 @@
-"""The GEMM, and the ops that are made of it."""
+"""The GEMMs."""
+
+from bimetal.ops.gemm import cases, shuffled
+from bimetal.ops.gemm.dense import gemm
+
+__all__ = ["cases", "gemm", "shuffled"]

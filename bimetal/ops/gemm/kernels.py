@@ -1,18 +1,14 @@
-"""Every kernel that the ops may launch on a target."""
+"""The builds of the GEMM that the ops may launch on a target."""
 
 from collections.abc import Collection
-from dataclasses import replace
-from typing import get_args
 
 import torch
 
 from bimetal.backends.jit.kernels import Kernel
 from bimetal.backends.targets import Target
-from bimetal.ops.attention.launch import attention_kernels
 from bimetal.ops.gemm.shuffle import LAYOUTS
-from bimetal.ops.quantize.launch import quantize_kernels
 from bimetal.tiles.config import MODES, Variant
-from bimetal.tiles.loops.loop import Build, Epilogue
+from bimetal.tiles.loops.loop import Loop
 from bimetal.tiles.selection import listed_builds
 
 
@@ -24,14 +20,11 @@ def gemm_variants(target: Target) -> list[Variant]:
     return [*int8, *shuffled, *fp8]
 
 
-def gemm_builds(target: Target, modes: Collection[str] = MODES) -> list[Build]:
+def gemm_builds(target: Target, modes: Collection[str] = MODES) -> list[Loop]:
     """Each listed tile in each variant. Some share a kernel."""
     variants = [variant for variant in gemm_variants(target) if variant.mode in modes]
     return [build for variant in variants for build in listed_builds(variant, target)]
 
 
-def all_kernels(target: Target, modes: Collection[str] = MODES) -> list[Kernel]:
-    """`modes` limits the GEMMs only."""
-    builds = gemm_builds(target, modes)
-    gemms = [replace(build, epilogue=epilogue).kernel for build in builds for epilogue in get_args(Epilogue)]
-    return list(dict.fromkeys([*gemms, *quantize_kernels(target), *attention_kernels()]))
+def gemm_kernels(target: Target, modes: Collection[str]) -> list[Kernel]:
+    return [kernel for build in gemm_builds(target, modes) for kernel in build.kernels]

@@ -2,17 +2,23 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from bimetal.ops.core.checks import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, check_number, check_tensor, shape_error
-from bimetal.ops.core.op import find_plan, keep_plan, library, needs_dispatcher
-from bimetal.ops.core.renaming import calling
+from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, weight_format
+from bimetal.ops.core.checks import check_number, check_tensor, shape_error
+from bimetal.ops.core.op import needs_dispatcher
+from bimetal.ops.core.plans import Plan, planned
+from bimetal.ops.core.refusals import calling
+from bimetal.ops.core.schema import define_composite
 from bimetal.ops.gemm.dense import gemm
-from bimetal.ops.gemm.problem import Operands, Options, describe
-from bimetal.ops.quantize.scaled import quantize, scale_shape
-from bimetal.tiles.loops.loop import GROUP
+from bimetal.ops.gemm.plan import plan_gemm
+from bimetal.ops.gemm.problem import Operands, Options
+from bimetal.ops.gemm.shuffle import refusing_shuffled
+from bimetal.ops.quantize.scaled import plan_quantize, quantize
 
 _NAMES = {"a": "x", "b": "weight", "a_scale": "input_scale", "b_scale": "weight_scale", "out_scale": "output_scale"}
+_plain_weight = refusing_shuffled("weight")
 
 
 def linear(
@@ -29,38 +35,39 @@ def linear(
     Block scales on the weight give `x` a scale per group of 128, and any others a scale per token. `input_scale`
     fixes `x`'s scale instead.
     """
-    if needs_dispatcher(x):
-        granularity = _granularity(weight, weight_scale)
-    else:
-        arguments = x, weight, weight_scale, bias, input_scale
-        shapes = getattr(x, "shape", None), getattr(weight, "shape", None)
-        key = (linear, shapes, getattr(x, "device", None), str(activation))
-        granularity = find_plan(key, arguments) or keep_plan(key, arguments, _check(*arguments, activation))
+    if not needs_dispatcher(x):
+        return _run_linear((x, _plain_weight(weight), weight_scale, bias, input_scale, activation))
+    granularity = weight_format(weight, weight_scale, prefers_blocks=True).for_inputs().granularity
     q, scale = quantize(x, weight.dtype, granularity, input_scale)
     return gemm(q, weight, scale, weight_scale, bias, out_dtype=x.dtype, activation=activation)
 
 
-def _granularity(weight: Tensor, weight_scale: Any) -> str:
-    """Scales of shape [1, 32] for a 32x4096 weight could also be per channel. `quantize` gives that shape to blocks."""
-    n, k = weight.shape
-    blocks = ((n + GROUP - 1) // GROUP, (k + GROUP - 1) // GROUP)
-    has_blocks = isinstance(weight_scale, Tensor) and tuple(weight_scale.shape) == blocks and weight_scale.numel() > 1
-    return "group" if has_blocks else "token"
-
-
-def _check(x: Tensor, weight: Tensor, weight_scale: Any, bias: Any, input_scale: Any, activation: Any) -> str:
-    """Raises whatever gemm would, before the quantizer is launched. Returns the granularity for `x`."""
+@planned
+def _run_linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor | float,
+    bias: Tensor | None,
+    input_scale: Tensor | float | None,
+    activation: str | None,
+) -> Plan[Tensor]:
+    """One plan for both launches, so that a call finds it once, and is refused before either."""
     check_tensor("x", x, FLOAT_TYPES)
     check_tensor("weight", weight, BYTE_TYPES, ("x", x))
     if weight.dim() != 2 or x.shape[-1:] != weight.shape[-1:]:
         raise shape_error("weight", weight, f"[N, K], with K as in x, which has shape {list(x.shape)}")
-    granularity = _granularity(weight, weight_scale)
-    # Expanded from one element, these stand in for the quantizer's results at no cost.
-    q = x.new_empty((), dtype=weight.dtype).expand(x.shape)
-    scale = x.new_empty(()).expand(scale_shape(x, granularity)) if input_scale is None else input_scale
-    operands = Operands(q, weight, scale, weight_scale, bias, None, None, None, 1, 0)
-    calling(_NAMES, describe, operands, Options(x.dtype, activation))
-    return granularity
+    inputs = weight_format(weight, weight_scale, prefers_blocks=True).for_inputs()  # as `quantize` shapes them
+    q = x.new_empty(x.shape, dtype=weight.dtype)  # it and `scale` stand in for the quantizer's results
+    scale = x.new_empty(inputs.scale_shape(x.shape), dtype=torch.float32) if input_scale is None else input_scale
+    multiply = calling(_NAMES, plan_gemm, Operands(q, weight, scale, weight_scale, bias), Options(x.dtype, activation))
+    quantizer = calling({"scale": "input_scale"}, plan_quantize, x, inputs, input_scale)
+    rest = tuple(Operands._field_defaults.values())[1:]
+
+    def run(x: Tensor, weight: Tensor, weight_scale: Any, bias: Any, input_scale: Any) -> Tensor:
+        q, scale = quantizer(x, input_scale)
+        return multiply(q, weight, scale if input_scale is None else input_scale, weight_scale, bias, *rest)
+
+    return run
 
 
 def conv1x1(
@@ -91,14 +98,5 @@ def conv1x1(
     return result.permute(0, 3, 1, 2)
 
 
-# Both are made of other ops, so tracing sees those and needs no fake kernels of these.
-library.define(
-    "linear(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias=None, *, str? activation=None, "
-    "Tensor? input_scale=None) -> Tensor"
-)
-library.impl("linear", linear, "CompositeImplicitAutograd")
-library.define(
-    "conv1x1(Tensor x, Tensor weight, Tensor? bias, float input_scale, float weight_scale, float output_scale, "
-    "str? activation=None) -> Tensor"
-)
-library.impl("conv1x1", conv1x1, "CompositeImplicitAutograd")
+define_composite(linear, weight_scale=Tensor, input_scale=Tensor | None)
+define_composite(conv1x1, input_scale=float, weight_scale=float, output_scale=float)

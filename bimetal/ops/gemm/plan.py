@@ -2,56 +2,48 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from bimetal.backends.cpu import gemm as cpu
-from bimetal.ops.core.checks import merged_strides
-from bimetal.ops.core.in_place import guarding_writes
-from bimetal.ops.core.op import find_plan, keep_plan
-from bimetal.ops.gemm.launch import GemmLaunch, Strides
+from bimetal.formats import GROUP
+from bimetal.ops.core.checks import check_integer, merged_strides
+from bimetal.ops.core.plans import Plan
+from bimetal.ops.gemm.launch import Strides, gemm_launcher
 from bimetal.ops.gemm.problem import MAX_ROW_BYTES, SCALAR, Operands, Options, Problem, describe
 
-Plan = Callable[[Operands], Tensor]
+
+def plan_gemm(operands: Operands, options: Options) -> Plan[Tensor]:
+    """The plan takes the fields of `Operands`."""
+    plan = _plan_for(describe(operands, options), operands, options)
+
+    def checking_zero_point(*given: Any) -> Tensor:
+        check_integer("a_zero_point", Operands(*given).a_zero_point, -128, 127)
+        return plan(*given)
+
+    return checking_zero_point if type(operands.a_zero_point) is int else plan
 
 
-def run_gemm(operands: Operands, options: Options) -> Tensor:
-    """Both may be plain tuples, which are quicker to make."""
-    a, b, _, _, _, zero_point, _, out, alpha, beta = operands
-    try:
-        alignments = a.data_ptr() & 15, b.data_ptr() & 15, out is None or out.data_ptr() & 15
-        layout = getattr(b, "shuffled_layout", None)
-        key = (a.shape, b.numel(), a.get_device(), alignments, layout, alpha == 1, beta == 0, options)
-        plan: Plan | None = find_plan(key, operands)
-    except (AttributeError, RuntimeError, TypeError, ValueError):
-        describe(Operands(*operands), Options(*options))  # says which argument is not what it should be
-        raise
-    if type(zero_point) is int and not -128 <= zero_point <= 127:
-        raise ValueError(f"a_zero_point is {zero_point}; it must be from -128 to 127")
-    if plan is None:
-        plan = keep_plan(key, operands, make_plan(Operands(*operands), Options(*options)))
-    return plan(operands)
+def plan_converted(convert: Callable[[Operands], Operands], operands: Operands, options: Options) -> Plan[Tensor]:
+    """For operands that each call must convert. Operands that are alike must convert to ones that are alike."""
+    plan = plan_gemm(convert(operands), options)
+    return lambda *given: plan(*convert(Operands(*given)))
 
 
-def make_plan(operands: Operands, options: Options) -> Plan:
-    problem = describe(operands, options)
-    plan = _plan_for(problem, operands, options)
-    return plan if operands.out is None else guarding_writes(plan, operands._asdict(), ["out"])
-
-
-def _plan_for(problem: Problem, operands: Operands, options: Options) -> Plan:
+def _plan_for(problem: Problem, operands: Operands, options: Options) -> Plan[Tensor]:
     if 0 in problem.out_shape:
         return functools.partial(_output, problem)
     if problem.shape.k == 0:
-        return functools.partial(_run_empty_sums, problem, options)
+        return plan_converted(functools.partial(_with_sums_of_zeros, problem), operands, options)
     if problem.gpu is None:
         return functools.partial(_run_on_cpu, problem)
     strides = {name: _usable_strides(name, problem, getattr(operands, name)) for name in problem.sizes}
-    if awkward := [name for name, found in strides.items() if found is None]:
-        return functools.partial(_run_repacked, awkward, options)
-    return GemmLaunch(problem, problem.gpu, operands, {name: found for name, found in strides.items() if found})
+    if not (awkward := [name for name, found in strides.items() if found is None]):
+        return gemm_launcher(problem, problem.gpu, operands, {name: found for name, found in strides.items() if found})
+    plan = plan_converted(functools.partial(_repacked, awkward), operands, options)
+    return functools.partial(_copying_out, plan) if "out" in awkward else plan
 
 
 def _usable_strides(name: str, problem: Problem, tensor: Tensor | None) -> Strides | None:
@@ -68,37 +60,38 @@ def _usable_strides(name: str, problem: Problem, tensor: Tensor | None) -> Strid
     return strides if has_plain_rows and (name == "out" or is_aligned) else None
 
 
-def _output(problem: Problem, operands: Operands) -> Tensor:
-    a, out = operands[0], operands[7]
-    return a.new_empty(problem.out_shape, dtype=problem.out_dtype) if out is None else out
+def _output(problem: Problem, *given: Any) -> Tensor:
+    out = (operands := Operands(*given)).out
+    return operands.a.new_empty(problem.out_shape, dtype=problem.out_dtype) if out is None else out
 
 
-def _run_empty_sums(problem: Problem, options: Options, operands: Operands) -> Tensor:
-    """The epilogue still applies when K is 0, so this runs it on sums of zeros."""
+def _with_sums_of_zeros(problem: Problem, operands: Operands) -> Operands:
+    """The epilogue still applies when K is 0."""
     a, b = (tensor.new_zeros((*tensor.shape[:-1], 16)) for tensor in operands[:2])
-    operands = Operands(*operands)._replace(a=a, b=b)
-    if problem.variant.summation == "block":
-        operands = operands._replace(a_scale=1.0, b_scale=1.0)
-    return run_gemm(operands, options)
+    operands = operands._replace(a=a, b=b)
+    return operands._replace(a_scale=1.0, b_scale=1.0) if problem.variant.summation == "block" else operands
 
 
 @torch.no_grad()
-def _run_repacked(names: list[str], options: Options, operands: Operands) -> Tensor:
+def _repacked(names: list[str], operands: Operands) -> Operands:
     """Copies the named tensors to dense ones, with aligned rows for `a` and `b`."""
-    operands = Operands(*operands)
     copies: dict[str, Any] = {}
     for name in names:
         tensor = getattr(operands, name)
         padding = -tensor.shape[-1] % 16 if name in ("a", "b") else 0
         copy = tensor.new_empty((*tensor.shape[:-1], tensor.shape[-1] + padding))[..., : tensor.shape[-1]]
         copies[name] = copy if name == "out" and operands.beta == 0 else copy.copy_(tensor)
-    result = run_gemm(operands._replace(**copies), options)
-    return operands.out.copy_(result) if operands.out is not None and "out" in copies else result
+    return operands._replace(**copies)
 
 
 @torch.no_grad()
-def _run_on_cpu(problem: Problem, operands: Operands) -> Tensor:
-    operands = Operands(*operands)
+def _copying_out(plan: Plan[Tensor], *given: Any) -> Tensor:
+    return cast(Tensor, Operands(*given).out).copy_(plan(*given))
+
+
+@torch.no_grad()
+def _run_on_cpu(problem: Problem, *given: Any) -> Tensor:
+    operands = Operands(*given)
 
     def shaped(name: str) -> Any:
         value = getattr(operands, name)
@@ -112,7 +105,7 @@ def _run_on_cpu(problem: Problem, operands: Operands) -> Tensor:
         cpu.unshuffle(operands.b, shuffle)[None] if shuffle else shaped("b"),
         shaped("a_scale"),
         shaped("b_scale"),
-        block_scales=problem.variant.summation == "block",
+        block=GROUP if problem.variant.summation == "block" else None,
         a_zero_point=shaped("a_zero_point"),
         alpha=float(operands.alpha),
         bias=shaped("bias"),

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from bimetal.backends.gpu import Gpu
 from bimetal.backends.selector import find_gpu
+from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, Format, count_groups, weight_format
 from bimetal.ops.core.checks import (
-    BYTE_TYPES,
-    FLOAT_TYPES,
-    FP8_TYPES,
     MAX_EXTENT,
     check_dtype,
     check_fp8_kind,
@@ -21,10 +19,8 @@ from bimetal.ops.core.checks import (
     one_of,
     shape_error,
 )
-from bimetal.ops.core.overlap import check_distinct_elements
-from bimetal.tiles.config import Shape, Summation, TileConfig, Variant
-from bimetal.tiles.loops.loop import GROUP
-from bimetal.tiles.rounding import ceil_div
+from bimetal.ops.core.refusals import refusal
+from bimetal.tiles.config import Shape, TileConfig, Variant
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")
 OUT_TYPES = (*FLOAT_TYPES, *BYTE_TYPES)
@@ -44,15 +40,15 @@ class Operands(NamedTuple):
     b: Tensor
     a_scale: Any
     b_scale: Any
-    bias: Any
-    a_zero_point: Any
-    out_scale: Any
-    out: Tensor | None
-    alpha: float
-    beta: float
+    bias: Any = None
+    out: Tensor | None = None
+    out_scale: Any = None
+    a_zero_point: Any = None
+    alpha: float = 1.0
+    beta: float = 0.0
 
 
-COEFFICIENTS = Operands._fields[2:7]
+COEFFICIENTS = ("a_scale", "b_scale", "bias", "a_zero_point", "out_scale")
 
 
 class Options(NamedTuple):
@@ -79,12 +75,12 @@ def output_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     if a.dim() == 0:
         raise shape_error("a", a, "[..., M, K]")
     if b.dim() not in (2, 3) or b.shape[-1] != a.shape[-1]:
-        raise shape_error("b", b, f"[N, K] or [batch, N, K], with K = {a.shape[-1]} as in a")
+        raise shape_error("b", b, f"[N, K] or [batch, N, K], with K = {a.shape[-1]} as in ", "a")
     if b.dim() == 2:
         return (*a.shape[:-1], b.shape[0])
     batch = a.shape[0] if a.dim() == 3 and b.shape[0] == 1 else b.shape[0]
     if a.dim() not in (2, 3) or (a.dim() == 3 and a.shape[0] not in (1, batch)):
-        raise shape_error("a", a, f"[M, K] or [{batch}, M, K], since b is a batch of {b.shape[0]}")
+        raise shape_error("a", a, f"[M, K] or [{batch}, M, K], since ", "b", f" is a batch of {b.shape[0]}")
     return (batch, a.shape[-2], b.shape[1])
 
 
@@ -96,42 +92,47 @@ def _match(name: str, tensor: Tensor, forms: dict[tuple[int, ...], Sizes], scala
     return forms[tuple(tensor.shape)]
 
 
-def _coefficient_sizes(operands: Operands, shape: Shape) -> tuple[dict[str, Sizes], bool]:
-    """Also says whether the scales are block scales."""
+def _formats(operands: Operands, shuffle_rows: int) -> tuple[Format, Format]:
     a, b, a_scale, b_scale = operands[:4]
+    per_group = Format(a.dtype, "group").scale_shape(a.shape)
+    fits_groups = isinstance(a_scale, Tensor) and a_scale.shape == per_group
+    has_groups = fits_groups and per_group[-1] != 1  # one group has the shape of a scale per token, and b_scale decides
+    weight = weight_format(b, b_scale, has_groups, shuffle_rows)
+    if has_groups and weight.granularity != "block":
+        given = f" has shape {list(b_scale.shape)}" if isinstance(b_scale, Tensor) else " is a number"
+        blocks = list(Format(b.dtype, "block").scale_shape(b.shape[-2:]))
+        raise refusal(ValueError, "b_scale", f"{given}; with ", "a_scale", f"'s 1x128 groups it must be {blocks}")
+    if weight.granularity == "block" and not fits_groups:
+        needed = f" must be a tensor of shape {list(per_group)}"
+        raise refusal(ValueError, "b_scale", " has 128x128 blocks, so ", "a_scale", needed)
+    if weight.granularity == "block" and a.dtype == torch.int8:
+        raise refusal(ValueError, "b_scale", " has block scales, but ", "b", " is int8; block scales need FP8")
+    return weight.for_inputs()._replace(has_zero_point=operands.a_zero_point is not None), weight
+
+
+def _coefficient_sizes(operands: Operands, shape: Shape, has_blocks: bool) -> dict[str, Sizes]:
+    a, b = operands[:2]
     (m, n, k, batch), tokens = shape, tuple(a.shape[:-1])
     a_batch = a.shape[0] if a.dim() == b.dim() == 3 else 1
     per_token = dict.fromkeys([tokens, (*tokens, 1)], (a_batch, m, 1))
     per_channel = dict.fromkeys([(n,), (n, 1), (1, n)], (1, n, 1))
     per_column = dict.fromkeys([(n,), (1, n)], (1, n, 1))
-    groups, blocks = ceil_div(k, GROUP), ceil_div(n, GROUP)
-    per_group = {(*tokens, groups): (a_batch, m, groups)}
+    groups, blocks = count_groups(k), count_groups(n)
     per_block: dict[tuple[int, ...], Sizes] = {(blocks, groups): (1, blocks, groups)}
     if b.dim() == 3:
         for count in (1, batch):
             per_channel |= dict.fromkeys([(count, n), (count, n, 1), (count, 1, n)], (count, n, 1))
             per_column |= dict.fromkeys([(count, n), (count, 1, n)], (count, n, 1))
             per_block[count, blocks, groups] = (count, blocks, groups)
-
-    # With one group, a_scale's shape is also a per-token one, and b_scale decides.
-    b_scale_shape = tuple(b_scale.shape) if isinstance(b_scale, Tensor) else None
-    only_blocks = b_scale_shape in per_block and b_scale_shape not in per_channel and b_scale.numel() > 1
-    has_blocks = isinstance(a_scale, Tensor) and tuple(a_scale.shape) in per_group and (groups != 1 or only_blocks)
-    if has_blocks and b_scale_shape not in per_block:
-        given = "is a number" if b_scale_shape is None else f"has shape {list(b_scale_shape)}"
-        raise ValueError(f"b_scale {given}; with a_scale's 1x128 groups it must be {one_of(map(list, per_block))}")
-    if only_blocks and not has_blocks:
-        raise ValueError(f"b_scale has 128x128 blocks, so a_scale must be a tensor of shape {[*tokens, groups]}")
-
     forms = {
-        "a_scale": per_group if has_blocks else per_token,
+        "a_scale": {(*tokens, groups): (a_batch, m, groups)} if has_blocks else per_token,
         "b_scale": per_block if has_blocks else per_channel,
         "bias": per_column,
         "a_zero_point": per_token,
         "out_scale": {},
     }
     tensors = {name: value for name in COEFFICIENTS if isinstance(value := getattr(operands, name), Tensor)}
-    return {name: _match(name, tensor, forms[name], name != "bias") for name, tensor in tensors.items()}, has_blocks
+    return {name: _match(name, tensor, forms[name], name != "bias") for name, tensor in tensors.items()}
 
 
 def _check_coefficient_types(operands: Operands) -> None:
@@ -145,39 +146,33 @@ def _check_coefficient_types(operands: Operands) -> None:
         check_tensor("bias", operands.bias, FLOAT_TYPES, beside)
     if operands.a_zero_point is not None:
         if operands.a.dtype != torch.int8:
-            raise TypeError(f"a_zero_point is given, but a is {one_of([operands.a.dtype])}; zero points need int8")
+            raise refusal(TypeError, "a_zero_point", " is given, but ", "a", " is FP8; zero points need int8")
         if type(operands.a_zero_point) is not int:
             check_tensor("a_zero_point", operands.a_zero_point, [torch.int32], beside)
     check_number("alpha", operands.alpha)
     check_number("beta", operands.beta)
 
 
-def _summation(operands: Operands, options: Options, has_blocks: bool) -> Summation:
-    k = operands.a.shape[-1]
-    if operands.a.dtype != torch.int8:
+def check_k(k: int, a: Format) -> None:
+    if a.dtype != torch.int8:
         if k > MAX_ROW_BYTES:
             raise ValueError(f"K is {k}; it must be at most {MAX_ROW_BYTES}")
-        return "block" if has_blocks else "plain" if options.fast_accum else "promoted"
-    if has_blocks:
-        raise ValueError("a_scale and b_scale are block scales, but a is int8; block scales need FP8")
-    limit = MAX_INT8_K if operands.a_zero_point is None else MAX_ZERO_POINT_K
-    if k > limit:
+    elif k > (limit := MAX_ZERO_POINT_K if a.has_zero_point else MAX_INT8_K):
         raise ValueError(f"K is {k}; it must be at most {limit}, or an int32 sum could overflow")
-    return "plain" if operands.a_zero_point is None else "zero_point"
 
 
 def describe(operands: Operands, options: Options) -> Problem:
     a = check_tensor("a", operands.a, BYTE_TYPES)
     b = check_tensor("b", operands.b, BYTE_TYPES, ("a", a))
     if b.dtype != a.dtype:
-        raise TypeError(f"b's dtype is {one_of([b.dtype])}; it must be {one_of([a.dtype])}, as a's is")
-    if (layout := getattr(b, "shuffled_layout", None)) and layout != (options.shuffle_rows, 16):
-        needed = f"layout ({options.shuffle_rows}, 16)" if options.shuffle_rows else "a plain [N, K] weight"
-        raise ValueError(f"b was shuffled with layout {layout}; this call needs {needed}")
+        given, needed = one_of([b.dtype]), one_of([a.dtype])
+        raise refusal(TypeError, "b", f"'s dtype is {given}; it must be {needed}, as ", "a", "'s is")
     gpu = find_gpu(a.device)
     check_fp8_kind("a", a.dtype, gpu)
     if gpu and a.dtype in FP8_TYPES and not gpu.target.fp8_types:
-        raise TypeError(f"a is FP8, but {gpu.name} ({gpu.target.name}) has no FP8 matrix units; quantize to int8")
+        raise refusal(
+            TypeError, "a", f" is FP8, but {gpu.name} ({gpu.target.name}) has no FP8 matrix units; quantize to int8"
+        )
     if options.activation not in ACTIVATIONS:
         raise ValueError(f"activation is {options.activation!r}; it must be {one_of(map(repr, ACTIVATIONS))}")
 
@@ -187,7 +182,9 @@ def describe(operands: Operands, options: Options) -> Problem:
     if shape.m > MAX_EXTENT:
         raise shape_error("a", a, f"at most {MAX_EXTENT} rows in all")
     _check_coefficient_types(operands)
-    sizes, has_blocks = _coefficient_sizes(operands, shape)
+    a_format, b_format = _formats(operands, options.shuffle_rows)
+    check_k(shape.k, a_format)
+    sizes = _coefficient_sizes(operands, shape, b_format.granularity == "block")
     sizes["a"] = (a.shape[0] if a.dim() == b.dim() == 3 else 1, shape.m, shape.k)
     sizes["b"] = (b.shape[0] if b.dim() == 3 else 1, shape.n, shape.k)
     sizes["out"] = (batch, shape.m, shape.n)
@@ -196,10 +193,8 @@ def describe(operands: Operands, options: Options) -> Problem:
         check_dtype("out_dtype", options.out_dtype, OUT_TYPES)
         if operands.beta != 0:
             raise ValueError(f"beta is {operands.beta}, which adds to out; pass out, or leave beta at 0")
-    else:
-        if tuple(check_tensor("out", out, OUT_TYPES, ("a", a)).shape) != out_shape:
-            raise shape_error("out", out, str(list(out_shape)))
-        check_distinct_elements("out", out)
+    elif check_tensor("out", out, OUT_TYPES, ("a", a)).shape != out_shape:
+        raise shape_error("out", out, str(list(out_shape)))
     out_dtype = options.out_dtype if out is None else out.dtype
     check_fp8_kind("the output", out_dtype, gpu)
 
@@ -207,5 +202,5 @@ def describe(operands: Operands, options: Options) -> Problem:
         config = None if options.config is None else TileConfig.parse(options.config)
     except ValueError as error:
         raise ValueError(f"config: {error}") from None
-    variant = Variant(a.dtype, _summation(operands, options, has_blocks), options.shuffle_rows)
+    variant = Variant.of_operands(a_format, b_format, options.fast_accum)
     return Problem(shape, variant, sizes, out_shape, out_dtype, options.activation, config, gpu)

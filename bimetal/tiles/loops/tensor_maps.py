@@ -1,41 +1,48 @@
 """Describes a gemm's matrices to Hopper's copy engine. cuda/sm90/feed.cuh expects these boxes."""
 
+import functools
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from bimetal.backends.kernel_args import KernelArgs, dtype_code
-from bimetal.ops.core.op import BoundedCache
+from bimetal.formats import GROUP, count_groups
 from bimetal.tiles.config import Shape
-from bimetal.tiles.counts import count_tiles
-from bimetal.tiles.loops.loop import GROUP, Build
 from bimetal.tiles.rounding import ceil_div, round_up
 
 if TYPE_CHECKING:
-    from bimetal.backends.nvidia.gpu import NvidiaGpu
+    from bimetal.tiles.loops.wgmma import WgmmaLoop
 
 # Bytes of an element, sizes, strides in bytes, box and swizzle. Dimensions run innermost first.
 Description = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...], int]
+Maps = dict[str, tuple[KernelArgs, list[Description | None]]]  # for an operand, its field and the maps in that
 
+SWIZZLE_BYTES = 128  # the width of an operand's box
 _UNUSED = bytes(128)
-_encoded: BoundedCache[bytes] = BoundedCache(16384)
 
 
-class TensorMaps:
-    """Keeps adjacent tensor maps in the arguments pointing at one tensor. Encoding a map costs more than a launch."""
+@functools.lru_cache(maxsize=4096)
+def _encoder(gpu: Any, *descriptions: Description | None) -> Callable[[int], bytes]:
+    encoders = [description and gpu.tensor_map_encoder(*description) for description in descriptions]
+    return lambda address: b"".join(encode(address) if encode else _UNUSED for encode in encoders)
 
-    def __init__(self, gpu: "NvidiaGpu", field: KernelArgs, *descriptions: Description | None) -> None:
-        self.address = 0
-        self._bytes = memoryview(field).cast("B")
-        self._name = repr(descriptions)  # a str remembers its hash
-        self._encoders = [description and gpu.tensor_map_encoder(*description) for description in descriptions]
 
-    def point_at(self, address: int) -> None:
-        if (encoded := _encoded.get((self._name, address))) is None:
-            encoded = b"".join(encode(address) if encode else _UNUSED for encode in self._encoders)
-            _encoded.add((self._name, address), encoded)
-        self._bytes[:], self.address = encoded, address
+@functools.lru_cache(maxsize=16384)
+def _encoded(encoder: Callable[[int], bytes], address: int) -> bytes:
+    """Encoding a map costs more than a launch."""
+    return encoder(address)
+
+
+def follower(gpu: Any, field: KernelArgs, descriptions: list[Description | None]) -> Callable[[int], None]:
+    """A function that points the maps in `field` at an address."""
+    maps, encoder = memoryview(field).cast("B"), _encoder(gpu, *descriptions)
+
+    def point_at(address: int) -> None:
+        maps[:] = _encoded(encoder, address)
+
+    return point_at
 
 
 def _rows(
@@ -51,44 +58,36 @@ def _operand(matrix: KernelArgs, size: tuple[int, int, int], tile_rows: int, sha
     """The maps for a whole part of a tile, and for the last. Each block that shares the operand loads one part."""
     rows, part = size[1], tile_rows // sharers
     heights = (part * (rows >= part), rows % part)
-    return [_rows(matrix, 1, size, (GROUP, height)) if height else None for height in heights]
+    return [_rows(matrix, 1, size, (SWIZZLE_BYTES, height)) if height else None for height in heights]
 
 
-def describe_matrices(
-    gpu: "NvidiaGpu", args: KernelArgs, build: Build, shape: Shape, out_item: int
-) -> tuple[TensorMaps, ...]:
+def describe_matrices(args: KernelArgs, build: "WgmmaLoop", shape: Shape, out_item: int) -> Maps:
     """Those of `a`, `b` and, if the copy engine stores it, `out`. `args` must have its strides."""
     tile, (m, n, k, batch) = build.tile, shape
     weights = _operand(args.b, (k, n, batch), tile.n, tile.cluster_m)
     if shuffle := build.variant.shuffle_rows:
         # In words of 4 bytes: one chunk of a group of rows, then the groups, then the chunks along K.
         sizes = (4 * shuffle, n // shuffle, ceil_div(k, 16))
-        box = (4 * shuffle, tile.n // shuffle, GROUP // 16 // tile.cluster_m)
+        box = (4 * shuffle, tile.n // shuffle, SWIZZLE_BYTES // 16 // tile.cluster_m)
         weights = [(4, sizes, (shuffle * args.b.stride, 16 * shuffle), box, 0), None]
-    a_maps = TensorMaps(gpu, args.a_maps, *_operand(args.a, (k, m, batch), tile.m, tile.cluster_n))
-    b_maps = TensorMaps(gpu, args.b_maps, *weights)
-    args.has_out_map = tile.store_buffers > 0 and out_item <= 2 and args.out_is_aligned
-    if not args.has_out_map:
-        return a_maps, b_maps
-    return (
-        a_maps,
-        b_maps,
-        TensorMaps(gpu, args.out_map, _rows(args.out, out_item, (n, m, batch), (build.patch_cols, 16))),
-    )
+    maps = {"a": (args.a_maps, _operand(args.a, (k, m, batch), tile.m, tile.cluster_n)), "b": (args.b_maps, weights)}
+    if tile.store_buffers and out_item <= 2 and args.out_is_aligned:
+        maps["out"] = args.out_map, [_rows(args.out, out_item, (n, m, batch), (build.patch_cols, 16))]
+    return maps
 
 
-def describe_block_scales(gpu: "NvidiaGpu", args: KernelArgs, build: Build, shape: Shape) -> tuple[TensorMaps, ...]:
+def describe_block_scales(args: KernelArgs, build: "WgmmaLoop", shape: Shape) -> Maps:
     """Those of `a_scale` and `b_scale`, if the copy engine can take both: in fp32, with rows that start on 16 bytes."""
     tile, (m, n, k, batch) = build.tile, shape
-    groups, blocks = ceil_div(k, GROUP), ceil_div(n, GROUP)
-    if groups <= 4 and count_tiles(build, shape) <= build.target.processors:
-        return ()  # it could, but it is slow at rows this short, and no earlier tile would hide that
+    groups, blocks = count_groups(k), count_groups(n)
+    if groups <= 4 and build.count_tiles(shape) <= build.target.processors:
+        return {}  # it could, but it is slow at rows this short, and no earlier tile would hide that
     for scale, rows in ((args.a_scale, m), (args.b_scale, blocks)):
         has_plain_rows = (groups == 1 or scale.group_stride == 1) and (rows == 1 or scale.stride >= groups)
         is_aligned = (scale.stride | scale.batch_stride) % 4 == 0
         if not (has_plain_rows and is_aligned and scale.dtype == dtype_code(torch.float32)):
-            return ()
-    tile_blocks = ceil_div(GROUP - math.gcd(tile.n, GROUP) + tile.n, GROUP)
+            return {}
+    tile_blocks = count_groups(GROUP - math.gcd(tile.n, GROUP) + tile.n)
     a_scale = _rows(args.a_scale, 4, (groups, m, batch), (build.window_groups, min(m, tile.m)))
     b_scale = _rows(args.b_scale, 4, (groups, blocks, batch), (build.window_groups, tile_blocks), is_swizzled=False)
-    return TensorMaps(gpu, args.a_scale_map, a_scale), TensorMaps(gpu, args.b_scale_map, b_scale)
+    return {"a_scale": (args.a_scale_map, [a_scale]), "b_scale": (args.b_scale_map, [b_scale])}

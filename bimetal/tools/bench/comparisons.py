@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 import bimetal
+from bimetal.formats import GROUP
 from bimetal.tiles.aiter import WEIGHT_LAYOUT
 from bimetal.tiles.config import Shape, Variant
-from bimetal.tiles.loops.loop import GROUP
 from bimetal.tools.bench.grid import bind_ours
 from bimetal.tools.bench.settings import LLAMA_8B, Record, Settings, phase_of
 from bimetal.tools.progress import progress

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import bimetal
-from bimetal.backends.cpu.gemm import LARGEST
+from bimetal.backends.cpu.numbers import LARGEST
 from bimetal.backends.kernel_args import dtype_name
-from bimetal.tiles.loops.loop import GROUP
+from bimetal.formats import GROUP
 from bimetal.tiles.rounding import ceil_div
 from bimetal.tools.bench.comparisons import BASELINE, comparison
 from bimetal.tools.bench.settings import Record, Settings

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bimetal.backends.cpu import gemm as cpu
-from bimetal.tiles.loops.loop import GROUP
+from bimetal.backends.cpu import quantize as cpu
+from bimetal.formats import GROUP
 from bimetal.tiles.rounding import ceil_div
 from bimetal.tools.timing.rig import Rig
 

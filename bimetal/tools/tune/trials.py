@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bimetal.ops.gemm.dense import gemm
 from bimetal.tiles.config import Shape, TileConfig
-from bimetal.tiles.loops.loop import Build
+from bimetal.tiles.loops.loop import Loop
 from bimetal.tiles.selection import candidate_builds, default_loop, select_tile, useful_splits, with_split
 from bimetal.tools.timing.contest import ROUNDS, Contest, rest_for
 from bimetal.tools.timing.operands import Operand, cold_copies, random_tokens, random_weight, relative_error
@@ -45,7 +45,7 @@ class Trial:
         return 100 * (self.untuned.us / self.best.us - 1)
 
 
-def builds_to_try(rig: Rig, mode: str) -> list[Build]:
+def builds_to_try(rig: Rig, mode: str) -> list[Loop]:
     return list(candidate_builds(rig.variant(mode), rig.target, default_loop(rig.target)))
 
 

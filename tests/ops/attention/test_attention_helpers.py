@@ -8,7 +8,7 @@ import torch
 import bimetal
 from bimetal import AttentionBackend
 from bimetal.backends.targets import find_target
-from bimetal.ops.attention.launch import attention_kernels
+from bimetal.ops.core.op import all_kernels
 from tests.support import Guarded
 
 SEED = -0x123456789ABCDEF
@@ -184,5 +184,5 @@ def test_compute_capability(backend):
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
 def test_the_kernels_compile_for_nvidia(target):
-    for kernel in attention_kernels():
+    for kernel in (kernel for kernel in all_kernels(find_target(target), ()) if kernel.path.startswith("attention/")):
         assert kernel.name.encode() in kernel.compile(find_target(target))

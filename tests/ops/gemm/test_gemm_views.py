@@ -81,7 +81,7 @@ def test_padded_rows_are_not_copied_and_torch_computes_nothing(backend, monkeypa
     a, b, a_scale, b_scale = random_problem(40, 136, k, torch.int8, backend.device)
     problem = embedded(a, pad=384 - k), embedded(b, pad=512 - k), a_scale, b_scale
     out = Guarded((40, 136), torch.bfloat16, backend.device, pad=24)
-    monkeypatch.setattr("bimetal.ops.gemm.dense.needs_dispatcher", lambda _: False)
+    monkeypatch.setattr("bimetal.ops.core.op.count_dispatch_modes", lambda: 0)
     with TorchOps() as ops:
         bimetal.gemm(*problem, out=out.tensor)
     assert ops.names <= {"empty", "zeros"}  # split-K's workspace

@@ -5,7 +5,7 @@ import torch
 
 import bimetal
 from bimetal.ops.gemm.problem import Operands, Options
-from bimetal.ops.gemm.shuffle import make_shuffled_plan
+from bimetal.ops.gemm.shuffled import plan_shuffled
 from tests.support import FP8, Guarded, assert_gemm, assert_same_bits, bits, random_operand, random_problem
 
 
@@ -57,12 +57,12 @@ def test_as_a_torch_op():
 def test_gemm_reads_groups_of_16_rows(backend, dtype):
     a, b, a_scale, b_scale = random_problem(19, 80, 288, dtype, backend.device)
     out = Guarded((19, 80), torch.float16, backend.device)
-    operands = Operands(a, bimetal.shuffle_weight(b), a_scale, b_scale, None, None, None, out.tensor, 1.0, 0.0)
-    make_shuffled_plan(operands, Options(shuffle_rows=16))(operands)
+    operands = Operands(a, bimetal.shuffle_weight(b), a_scale, b_scale, out=out.tensor)
+    plan_shuffled(operands, Options(shuffle_rows=16))(*operands)
     assert_gemm(out.check(), a, b, a_scale, b_scale)
 
 
 def test_fp8_padding_inside_a_chunk_is_refused():
     a, b = random_operand((1, 24), FP8), bimetal.shuffle_weight(random_operand((16, 32), FP8))
     with pytest.raises(ValueError, match="K is 24; with a shuffled FP8 weight"):
-        make_shuffled_plan(Operands(a, b, 1.0, 1.0, None, None, None, None, 1.0, 0.0), Options(shuffle_rows=16))
+        plan_shuffled(Operands(a, b, 1.0, 1.0), Options(shuffle_rows=16))

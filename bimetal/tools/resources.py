@@ -6,14 +6,14 @@ from bimetal.backends.amd.hsaco import KernelInfo, read_code_object
 from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.targets import KIB, Target
 from bimetal.ops.gemm.kernels import gemm_builds
-from bimetal.tiles.loops.loop import Build
+from bimetal.tiles.loops.loop import Loop
 from bimetal.tiles.rounding import round_up
 from bimetal.tools.markdown import table
 
 _SIMDS = 4  # in a CDNA compute unit, and in an RDNA workgroup processor
 
 
-def resident_blocks(build: Build, registers: int) -> int:
+def resident_blocks(build: Loop, registers: int) -> int:
     """How many blocks one processor can hold at once."""
     if build.target.warp_size == 64:
         register_file, granule, most_waves, lds_bytes = 512, 8, 8, build.target.shared_bytes
@@ -23,7 +23,7 @@ def resident_blocks(build: Build, registers: int) -> int:
     return min(_SIMDS * waves_per_simd // build.consumer_warps, lds_bytes // build.shared_bytes)
 
 
-def _cell(kernels: Sequence[tuple[Build, KernelInfo]]) -> str:
+def _cell(kernels: Sequence[tuple[Loop, KernelInfo]]) -> str:
     """The worst of a mode's variants."""
     if not kernels:
         return "-"

@@ -1,0 +1,69 @@
+"""Every private API of torch that the ops use. Each saves host time, and has a public way round."""
+
+import functools
+import math
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _private(name: str, otherwise: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return otherwise
+
+
+def _cuda_refuses_this_child() -> bool:
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return "forked" in str(error)
+    return False
+
+
+# Without it, every call is taken to be traced, and goes through the dispatcher.
+count_dispatch_modes: Callable[[], int] = _private("torch._C:_len_torch_dispatch_stack", lambda: 1)
+current_device: Callable[[], int] = _private("torch._C:_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = _private(
+    "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+increment_versions: Callable[[Sequence[Tensor]], None] = _private(
+    "torch._C:_increment_version", torch.autograd.graph.increment_version
+)
+is_in_bad_fork: Callable[[], bool] = _private("torch.cuda:_is_in_bad_fork", _cuda_refuses_this_child)
+_empty_on_current_device = _private("torch._C:_dynamo.guards._empty_strided_cuda")
+_TensorGuards = _private("torch._C:_dynamo.guards.TensorGuards")
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """`torch.empty`, through the entry that compiled models use where it can: that takes a third of the time."""
+    empty = functools.partial(torch.empty, tuple(shape), dtype=dtype, device=device)
+    if _empty_on_current_device is None or device.type != "cuda":
+        return empty
+    strides, index = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))), device.index
+    quick = functools.partial(_empty_on_current_device, tuple(shape), strides, dtype)
+    return lambda: quick() if current_device() == index else empty()
+
+
+def _traits(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.is_neg()
+
+
+def likeness_test(*samples: Tensor) -> Callable[..., bool]:
+    """Whether other tensors have the dtypes, devices, shapes, strides and lazy signs of these."""
+    if _TensorGuards is None:
+        wanted = list(map(_traits, samples))
+        return lambda *tensors: list(map(_traits, tensors)) == wanted
+    if len(set(map(id, samples))) < len(samples):  # a guard of several fails on a tensor that is given twice
+        tests = list(map(likeness_test, samples))
+        return lambda *tensors: all(test(tensor) for test, tensor in zip(tests, tensors, strict=True))
+    return _TensorGuards(*samples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+
+
+def graph_pass_base() -> Any:
+    """Inductor runs any callable as a pass, but caches only what it compiles with one of this class."""
+    return _private("torch._inductor.custom_graph_pass:CustomGraphPass", object)

@@ -1,0 +1,120 @@
+"""The torch op that stands for a function. Where a schema cannot say what the function does, they differ so:
+
+- A schema has no "tensor or number", so a number goes in the `_value` twin of a tensor argument that is None.
+- Tensors are positional. A default that is a dtype or a sequence is None.
+- An optional `out` makes a second op, `<name>_out`, which takes it first, and has no `out_dtype`.
+- An op may not return an argument. One that only writes returns nothing, and a result that is an argument is empty.
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from inspect import Parameter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bimetal.ops.core.plans import Arguments, takes
+
+_library = torch.library.Library("bimetal", "DEF")
+
+
+def _define(name: str, parameters: Sequence[Parameter], result: object, writes: Collection[str], **options: Any) -> Any:
+    def prototype() -> None: ...
+
+    prototype.__signature__ = inspect.Signature(parameters, return_annotation=result)  # type: ignore[attr-defined]
+    _library.define(torch.library.infer_schema(prototype, op_name=name, mutates_args=writes), **options)
+    return getattr(torch.ops.bimetal, name).default
+
+
+def define_composite(function: Callable[..., Any], **types: object) -> None:
+    """For a function that is made of other ops, which is all that tracing sees. `types` narrow its annotations."""
+    signature = inspect.signature(function)
+    parameters = [
+        each.replace(annotation=types.get(each.name, each.annotation)) for each in signature.parameters.values()
+    ]
+    _define(function.__name__, parameters, signature.return_annotation, ())
+    _library.impl(function.__name__, function, "CompositeImplicitAutograd")
+
+
+def _schema_parameters(parameters: Sequence[Parameter]) -> list[Parameter]:
+    positional, keywords, twins = [], [], []
+    for each in parameters:
+        number = next((kind for kind in (float, int) if takes(each, Tensor) and takes(each, kind)), None)
+        if number:
+            twins.append(Parameter(f"{each.name}_value", each.KEYWORD_ONLY, default=None, annotation=number | None))
+            each = each.replace(annotation=Tensor | None)
+        elif isinstance(each.default, torch.dtype | tuple):
+            each = each.replace(annotation=each.annotation | None, default=None)
+        if takes(each, Tensor) or each.kind is not each.KEYWORD_ONLY:
+            positional.append(each.replace(kind=each.POSITIONAL_OR_KEYWORD))
+        else:
+            keywords.append(each)
+    twins = twins if keywords else [twin.replace(kind=twin.POSITIONAL_OR_KEYWORD) for twin in twins]
+    return [*positional, *keywords, *twins]
+
+
+def define_op(
+    name: str,
+    signature: inspect.Signature,
+    function: Callable[..., Any],
+    fake: Callable[..., Any] | None,
+    writes: Sequence[str],
+    echoes: str | None,
+) -> Callable[[Arguments], Any]:
+    """Defines `torch.ops.bimetal.<name>`, which runs `function`. Returns the way to make a call of `function` by it."""
+    names, parameters = list(signature.parameters), _schema_parameters(list(signature.parameters.values()))
+    defaults = {each.name: each.default for each in signature.parameters.values() if each.default is not each.empty}
+    twins = {each.name.removesuffix("_value"): each.name for each in parameters if each.name not in names}
+
+    def register(name: str, parameters: list[Parameter], fake: Callable[..., Any] | None, writes: Sequence[str]) -> Any:
+        order = [each.name for each in parameters]
+
+        def by_schema(function: Callable[..., Any]) -> Callable[..., Any]:
+            def run(*arguments: Any, **keywords: Any) -> Any:
+                given = defaults | dict(zip(order, arguments, strict=False)) | keywords
+                for tensor, twin in twins.items():
+                    if (number := given.pop(twin, None)) is not None and given[tensor] is None:
+                        given[tensor] = number
+                for absent in optional:
+                    if given[absent] is None:
+                        given[absent] = defaults[absent]
+                result = function(**given)
+                if echoes and isinstance(given[echoes], Tensor):
+                    return *result[:-1], given[echoes].new_empty(0)  # a copy would cost a launch
+                return result if fake else None
+
+            return run
+
+        optional = [each.name for each in parameters if each.default is None and defaults.get(each.name) is not None]
+        op = _define(name, parameters, fake and signature.return_annotation, writes, tags=torch.Tag.pt2_compliant_tag)
+        _library.impl(name, by_schema(function), "CompositeExplicitAutograd")
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # results carry no gradient
+        torch.library.register_fake(op, by_schema(fake) if fake else lambda *_, **__: None, lib=_library)
+        return op
+
+    out_op = None
+    if "out" in defaults:
+        out = Parameter("out", Parameter.POSITIONAL_OR_KEYWORD, annotation=Tensor)
+        parameters = [each for each in parameters if each.name != "out"]
+        out_op = register(
+            f"{name}_out", [out, *(each for each in parameters if each.name != "out_dtype")], None, writes
+        )
+        writes = [written for written in writes if written != "out"]
+    op = register(name, parameters, fake, writes)
+
+    def dispatch(arguments: Arguments) -> Any:
+        given = dict(zip(names, arguments, strict=True))
+        for tensor, twin in twins.items():
+            if not isinstance(given[tensor], Tensor):
+                given[tensor], given[twin] = None, given[tensor]
+        if out_op is not None and (out := given.pop("out")) is not None:
+            given.pop("out_dtype", None)
+            out_op(out, **given)
+            return out
+        result = op(**given)
+        if echoes is not None and given[echoes] is not None:
+            return *result[:-1], given[echoes]
+        return given[writes[0]] if fake is None else result
+
+    return dispatch

@@ -1,0 +1,95 @@
+"""Hopper's loop, on the copy engine and wgmma: cuda/sm90/pipeline.cuh."""
+
+import math
+from functools import cached_property
+
+from bimetal.backends.gpu import Geometry, Gpu
+from bimetal.backends.kernel_args import KernelArgs
+from bimetal.backends.targets import Target
+from bimetal.tiles.config import Shape
+from bimetal.tiles.costs import Costs
+from bimetal.tiles.loops.loop import MAX_SUM_REGISTERS, PROMOTION_K, Followers, Loop, Rules
+from bimetal.tiles.loops.tensor_maps import SWIZZLE_BYTES, describe_block_scales, describe_matrices, follower
+from bimetal.tiles.loops.wgmma_cost import PREFETCH_BYTES, WgmmaCost
+from bimetal.tiles.rounding import round_up
+
+_LARGEST_CLUSTER = 8
+
+
+class WgmmaLoop(Loop):
+    epilogues = ("plain", "activated", "general")
+    producer_warps, register_headroom = 4, 1
+
+    @staticmethod
+    def runs_on(target: Target) -> bool:
+        return target.is_hopper
+
+    @cached_property
+    def patch_cols(self) -> int:
+        """The width of the piece that a warp finishes at once. The copy engine's swizzles need a power of two."""
+        return math.gcd(self.warp_n, 64 if self.tile.store_buffers else 32)
+
+    @cached_property
+    def partial_sets(self) -> int:
+        has_several = self.tile.k // PROMOTION_K * self.slabs > 1
+        has_room = self.sum_registers + 2 * self.partial_registers <= MAX_SUM_REGISTERS
+        return self.promotes * (2 if has_several and has_room else 1)
+
+    @property
+    def window_groups(self) -> int:
+        """A short tile uses them up sooner."""
+        return 8 if self.tile.m > 64 else 16 if self.tile.m > 32 else 32
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        tile, scale_row = self.tile, 4 * self.window_groups * self.has_block_scales
+        alignment = max(8 * scale_row, SWIZZLE_BYTES)
+        stores = self.consumer_warps * tile.store_buffers * 32 * self.patch_cols or (alignment if scale_row else 0)
+        barriers = 16 * tile.stages + 192
+        return round_up(self._common_shared_bytes + stores + 2 * scale_row * (tile.m + 8) + barriers, alignment)
+
+    @cached_property
+    def max_split_k(self) -> int:
+        """The slices are a cluster, and exchange their sums through the stages."""
+        tile = self.tile
+        has_room = tile.stages * self.stage_bytes >= 4 * tile.m * tile.n + 64 * self.patch_cols * _LARGEST_CLUSTER
+        return _LARGEST_CLUSTER if tile.teams == 1 and tile.multicast == 1 and has_room else 1
+
+    def _own_rules(self) -> Rules:
+        tile = self.tile
+        yield self.runs_on(self.target), "the wgmma loop needs sm_90a"
+        yield tile.warps_m % 4 == 0 and tile.m % 16 == 0, "wgmma needs warps_m of 4 or 8, and m in multiples of 16"
+        yield tile.k >= SWIZZLE_BYTES and tile.stages >= 2, "wgmma needs k of 128 or more, and 2 or more stages"
+        yield tile.multicast <= 2, "only one of cluster_m and cluster_n may be 2"
+        yield tile.teams == 1 or not self.promotes, "teams need int8 or fast_accum"
+        yield tile.stages * tile.n * tile.k >= (self.computed_m - tile.m) * SWIZZLE_BYTES, "it needs more stages"
+
+    def _own_macros(self) -> dict[str, int]:
+        return {
+            "WGMMA": 1,
+            "TEAMS": self.tile.teams,
+            "STORE_BUFFERS": self.tile.store_buffers,
+            "WARP_N": self.warp_n,
+            "PATCH_COLS": self.patch_cols,
+            "PARTIAL_SETS": self.partial_sets,
+            "CAN_SPLIT_K": int(self.max_split_k > 1),
+        }
+
+    def geometry(self, shape: Shape) -> Geometry:
+        """Blocks are persistent and share the tiles, unless they split K."""
+        tile, blocks = self.tile, self.count_tiles(shape) * self.tile.split_k
+        if tile.split_k == 1:
+            blocks = min(blocks, max(self.target.processors // tile.multicast, 1) * tile.multicast)
+        return Geometry.line(blocks, self.threads, self.shared_bytes, tile.multicast * tile.split_k)
+
+    def fill_args(self, args: KernelArgs, gpu: Gpu, shape: Shape, out_item: int, aligned_scales: bool) -> Followers:
+        tile, maps = self.tile, describe_matrices(args, self, shape, out_item)
+        if self.has_block_scales and aligned_scales:
+            maps |= describe_block_scales(args, self, shape)
+        args.has_out_map, args.has_scale_maps = "out" in maps, "a_scale" in maps
+        weight_bytes_per_step = min(shape.batch * shape.n * tile.split_k, self.target.processors * tile.n) * tile.k
+        args.prefetch_steps = round(PREFETCH_BYTES / weight_bytes_per_step)
+        return {name: follower(gpu, *described) for name, described in maps.items()}
+
+    def microseconds(self, shape: Shape, split_k: int, costs: Costs) -> float:
+        return WgmmaCost(self, shape, split_k, costs).total()
