@@ -12,7 +12,7 @@ from bimetal.backends import selector
 from bimetal.backends.amd.gpu import AmdGpu
 from bimetal.backends.errors import BackendError
 from bimetal.backends.jit.compiler import find_compiler
-from bimetal.ops.core import plans
+from bimetal.ops.core.plans import plans
 from tests import emulator
 
 CPU = torch.device("cpu")
@@ -54,7 +54,7 @@ _gpu = functools.cache(EmulatedGpu)
 @contextlib.contextmanager
 def plain_cpu():
     """Suspends `emulated_gpu`."""
-    with mock.patch.dict(selector._gpus), mock.patch.object(plans, "plans_under", side_effect=lambda *_: []):
+    with mock.patch.dict(selector._gpus), mock.patch.dict(plans, clear=True):
         del selector._gpus[CPU]
         yield
 

@@ -69,11 +69,13 @@ class Worker:
 @pytest.mark.needs("native")  # the emulator remembers every view that it is given
 def test_threads_with_changing_shapes_stay_right_and_memory_stays_flat(backend, request, monkeypatch):
     calls, device = request.config.getoption("calls"), backend.device
-    caches = []  # a short run would not fill the real ones, and they must be full before memory can be flat
-    for module, name in ((plans, "plans_under"), (tensor_maps, "_encoder"), (tensor_maps, "_encoded")):
-        real = getattr(module, name)
-        caches.append(functools.lru_cache(min(real.cache_info().maxsize, calls // 24))(real.__wrapped__))
-        monkeypatch.setattr(module, name, caches[-1])
+    # A short run would not fill the caches, and they must be full before memory can be flat.
+    plans.plans.clear()
+    monkeypatch.setattr(plans, "_MAX_KEYS", min(plans._MAX_KEYS, calls // 24))
+    for name in ("_encoder", "_encoded"):
+        cached = getattr(tensor_maps, name)
+        smaller = functools.lru_cache(min(cached.cache_info().maxsize, calls // 24))
+        monkeypatch.setattr(tensor_maps, name, smaller(cached.__wrapped__))
     pool = ThreadPoolExecutor(THREADS)
     request.addfinalizer(pool.shutdown)
     if gpu := backend.gpu:  # a late compile would look like a leak
@@ -92,8 +94,8 @@ def test_threads_with_changing_shapes_stay_right_and_memory_stays_flat(backend, 
     for _ in range(ROUNDS):
         assert list(pool.map(lambda worker: worker.run(calls // (ROUNDS * THREADS)), workers)) == [0] * THREADS
         history.append(Memory.in_use(device))
-        print(history[-1], "with caches of", [cache.cache_info().currsize for cache in caches], flush=True)
-    assert caches[0].cache_info().currsize == caches[0].cache_info().maxsize
+        print(history[-1], f"with {len(plans.plans)} keys", flush=True)
+    assert len(plans.plans) == plans._MAX_KEYS
     middle, last = history[ROUNDS // 2 - 1], history[-1]
     # Full caches still differ in what they hold. One object lost per call, or ten per plan, is more than this.
     assert last.python_blocks - middle.python_blocks < 1000 + calls // 4

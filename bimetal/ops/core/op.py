@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from bimetal.backends.jit.kernels import Kernel
 from bimetal.backends.targets import Target
 from bimetal.backends.torch_internals import count_dispatch_modes
+from bimetal.ops.core.generate import generate, listed
 from bimetal.ops.core.plans import Plan, planned
 from bimetal.ops.core.schema import define_op
 from bimetal.tiles.config import MODES
@@ -32,23 +33,7 @@ def needs_dispatcher(tensor: Any) -> bool:
 
 def all_kernels(target: Target, modes: Collection[str] = MODES) -> list[Kernel]:
     """Every kernel that the ops may launch on a target. `modes` limits the GEMMs only."""
-    return list(dict.fromkeys(kernel for listed in _kernel_lists for kernel in listed(target, modes)))
-
-
-def _with_signature(planner: Any, callee: str, converts: Mapping[str, Any], **scope: object) -> Any:
-    """A function with `planner`'s parameters, which hands the expression `callee` its arguments as one tuple.
-
-    It is generated, as a dataclass's methods are, because Python binds arguments ten times as fast as `inspect` does.
-    """
-    parameters = inspect.signature(planner).parameters
-    bare = inspect.Signature([inspect.Parameter(each.name, each.kind) for each in parameters.values()])
-    arguments = "".join(f"convert_{name}({name}), " if name in converts else f"{name}, " for name in parameters)
-    scope |= {f"convert_{name}": convert for name, convert in converts.items()}
-    exec(f"def {planner.__name__}{bare}: return ({callee})(({arguments}))", scope)
-    function = scope[planner.__name__]
-    for attribute in ("__module__", "__doc__", "__defaults__", "__kwdefaults__"):
-        setattr(function, attribute, getattr(planner, attribute))
-    return function
+    return list(dict.fromkeys(kernel for kernels in _kernel_lists for kernel in kernels(target, modes)))
 
 
 def declare(
@@ -76,16 +61,19 @@ def declare(
 
     def decorate(planner: Any) -> Any:
         signature, run = inspect.signature(planner), planned(planner, writes, varying)
-        result = get_args(signature.return_annotation)[-1]
+        parameters, result = signature.parameters.values(), get_args(signature.return_annotation)[-1]
+        scope = {f"convert_{name}": convert for name, convert in converts.items()}
+        arguments = listed(f"convert_{name}({name})" if name in converts else name for name in signature.parameters)
+        direct = generate(planner.__name__, parameters, f"return run({arguments})", run=run, **scope)
+
         types = {name: convert.__annotations__["return"] for name, convert in converts.items()}
-        parameters = [
-            each.replace(annotation=types.get(each.name, each.annotation)) for each in signature.parameters.values()
-        ]
-        direct = _with_signature(planner, "run", converts, run=run)
-        converted = inspect.Signature(parameters, return_annotation=result)
-        dispatch = define_op(name or planner.__name__, converted, direct, fake, writes, echoes)
-        callee = f"dispatch if is_traced({parameters[0].name}) else run"
-        function = _with_signature(planner, callee, converts, run=run, dispatch=dispatch, is_traced=needs_dispatcher)
+        converted = [each.replace(annotation=types.get(each.name, each.annotation)) for each in parameters]
+        dispatch = define_op(name or planner.__name__, converted, result, direct, fake, writes, echoes)
+        body = f"return (dispatch if is_traced({converted[0].name}) else run)({arguments})"
+        function = generate(
+            planner.__name__, parameters, body, run=run, dispatch=dispatch, is_traced=needs_dispatcher, **scope
+        )
+        function.__module__, function.__doc__ = planner.__module__, planner.__doc__
         function.__annotations__ = planner.__annotations__ | {"return": result}
         _kernel_lists.extend([kernels] if kernels else [])
         return function

@@ -10,88 +10,86 @@ as `varying`. The plan is given them, in their order, and must keep none. Calls 
 
 import functools
 import inspect
-import operator
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar, get_args
 
 from torch import Tensor
 
 from bimetal.backends.torch_internals import likeness_test
+from bimetal.ops.core.generate import generate, listed
 from bimetal.ops.core.overlap import guarding_writes
 from bimetal.tiles.selection import forget_tables
 
 _Result = TypeVar("_Result")
 Plan = Callable[..., _Result]
-Arguments = tuple[Any, ...]  # one for each of the planner's parameters
 
 _MAX_KEYS, _MAX_PLANS_PER_KEY = 4096, 8
+# There is one such function for each op and set of types, so in a key it stands for both.
+_RUN = """
+    try:
+        key = run, {first}.shape, {first}.get_device(), {key}
+        kept = plans.get(key, ())
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        make_plan({arguments})  # says which argument is not what it should be
+        raise
+    for are_alike, plan in kept:
+        if are_alike({tensors}):
+            return plan({operands})
+    return keep(key, make_plan({arguments}), {tensors})({operands})
+"""
 
 
-@functools.lru_cache(maxsize=_MAX_KEYS)
-def plans_under(*key: object) -> list[tuple[Callable[..., bool], Plan[Any]]]:
-    """Each with the test of its tensors, which compares them far sooner than Python could read them into a key."""
-    return []
+# Each with the test of its tensors, which compares them far sooner than Python could read them into a key.
+plans: OrderedDict[object, tuple[tuple[Callable[..., bool], Plan[Any]], ...]] = OrderedDict()
+
+
+def _keep(key: object, plan: Plan[Any], *tensors: Tensor) -> Plan[Any]:
+    """Each step is atomic, and a race can only cost a plan, so there is no lock for a fork to inherit."""
+    plans[key] = (likeness_test(*tensors), plan), *plans.get(key, ())[: _MAX_PLANS_PER_KEY - 1]
+    if len(plans) > _MAX_KEYS:
+        plans.popitem(last=False)
+    return plan
 
 
 def reload_configs() -> None:
     """Reads the tile tables, BIMETAL_CONFIGS and BIMETAL_LOOP again, and forgets every plan made from them."""
     forget_tables()
-    plans_under.cache_clear()
+    plans.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=plans_under.cache_clear)
+    os.register_at_fork(after_in_child=plans.clear)
 
 
 def takes(parameter: inspect.Parameter, kind: type) -> bool:
     return parameter.annotation is kind or kind in get_args(parameter.annotation)
 
 
-def _picker(are_picked: Iterable[bool]) -> Callable[[Arguments], Arguments]:
-    indices = [index for index, is_picked in enumerate(are_picked) if is_picked]
-    if len(indices) > 1:
-        return operator.itemgetter(*indices)
-    return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
-
-
 def planned(
     planner: Callable[..., Plan[_Result]], writes: Collection[str] = (), varying: Collection[str] = ()
-) -> Callable[[Arguments], _Result]:
-    """A function that finds or makes the plan for its arguments, and runs it. The first argument is a tensor."""
+) -> Callable[..., _Result]:
+    """A function that finds or makes a plan, and runs it. It takes all arguments by position, a tensor first."""
     parameters = inspect.signature(planner).parameters
-    are_operands = [takes(each, Tensor) or takes(each, float) or each.name in varying for each in parameters.values()]
-    operands_of, settings_of = _picker(are_operands), _picker(not is_operand for is_operand in are_operands)
-    floats_of = _picker(type(each.default) is float for each in parameters.values())
-    defaults = floats_of(tuple(each.default for each in parameters.values()))
+    operands = [
+        name for name, each in parameters.items() if takes(each, Tensor) or takes(each, float) or name in varying
+    ]
+    values = [name for name in parameters if name not in operands]
+    values += [f"{name} == {each.default}" for name, each in parameters.items() if type(each.default) is float]
+    positional = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in parameters]
+
+    def make_plan(*arguments: Any) -> Plan[_Result]:
+        given = dict(zip(parameters, arguments, strict=True))
+        return guarding_writes(planner(**given), {name: given[name] for name in operands}, writes)
 
     @functools.cache
-    def tensor_picker(*types: type) -> Callable[[Arguments], Arguments]:
-        """There is one for each op and set of types, so it stands for them in a key."""
-        return _picker(issubclass(kind, Tensor) for kind in types)
+    def for_types(*types: type) -> Any:
+        tensors = [name for name, kind in zip(parameters, types, strict=True) if issubclass(kind, Tensor)]
+        key = listed([*values, *(f"{name}.numel() << 4 | {name}.data_ptr() & 15" for name in tensors)])
+        lists = {"arguments": listed(parameters), "operands": listed(operands), "tensors": listed(tensors)}
+        body = _RUN.format(first=positional[0].name, key=key, **lists)
+        return generate("run", positional, body, make_plan=make_plan, plans=plans, keep=_keep)
 
-    def make_plan(arguments: Arguments) -> Plan[_Result]:
-        plan = planner(**dict(zip(parameters, arguments, strict=True)))
-        samples = dict(operands_of(tuple(zip(parameters, arguments, strict=True))))
-        return guarding_writes(plan, samples, writes)
-
-    def run(arguments: Arguments) -> _Result:
-        try:
-            first, tensors_of = arguments[0], tensor_picker(*map(type, arguments))
-            tensors = tensors_of(arguments)
-            key = [tensor.numel() << 4 | tensor.data_ptr() & 15 for tensor in tensors]
-            if defaults:
-                key += map(operator.eq, floats_of(arguments), defaults)
-            plans = plans_under(tensors_of, first.shape, first.get_device(), settings_of(arguments), *key)
-        except (AttributeError, RuntimeError, TypeError, ValueError):
-            make_plan(arguments)  # says which argument is not what it should be
-            raise
-        plan: Plan[_Result]
-        for are_alike, plan in plans:
-            if are_alike(*tensors):
-                return plan(*operands_of(arguments))
-        plan = make_plan(arguments)
-        plans[:] = (likeness_test(*tensors), plan), *plans[: _MAX_PLANS_PER_KEY - 1]
-        return plan(*operands_of(arguments))
-
-    return run
+    body = f"return for_types({listed(f'type({name})' for name in parameters)})({listed(parameters)})"
+    return generate("run", positional, body, for_types=for_types)  # type: ignore[no-any-return]

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bimetal.ops.core.plans import Arguments, takes
+from bimetal.ops.core.generate import generate, listed
+from bimetal.ops.core.plans import takes
 
 _library = torch.library.Library("bimetal", "DEF")
 
@@ -56,45 +57,43 @@ def _schema_parameters(parameters: Sequence[Parameter]) -> list[Parameter]:
 
 def define_op(
     name: str,
-    signature: inspect.Signature,
+    declared: Sequence[Parameter],
+    result: object,
     function: Callable[..., Any],
     fake: Callable[..., Any] | None,
     writes: Sequence[str],
     echoes: str | None,
-) -> Callable[[Arguments], Any]:
-    """Defines `torch.ops.bimetal.<name>`, which runs `function`. Returns the way to make a call of `function` by it."""
-    names, parameters = list(signature.parameters), _schema_parameters(list(signature.parameters.values()))
-    defaults = {each.name: each.default for each in signature.parameters.values() if each.default is not each.empty}
+) -> Callable[..., Any]:
+    """Defines `torch.ops.bimetal.<name>`, which runs `function`. Returns a function that makes any call by that op."""
+    names, parameters = [each.name for each in declared], _schema_parameters(declared)
+    defaults = {each.name: each.default for each in declared if each.default not in (each.empty, None)}
     twins = {each.name.removesuffix("_value"): each.name for each in parameters if each.name not in names}
 
     def register(name: str, parameters: list[Parameter], fake: Callable[..., Any] | None, writes: Sequence[str]) -> Any:
-        order = [each.name for each in parameters]
-
-        def by_schema(function: Callable[..., Any]) -> Callable[..., Any]:
-            def run(*arguments: Any, **keywords: Any) -> Any:
-                given = defaults | dict(zip(order, arguments, strict=False)) | keywords
-                for tensor, twin in twins.items():
-                    if (number := given.pop(twin, None)) is not None and given[tensor] is None:
-                        given[tensor] = number
-                for absent in optional:
-                    if given[absent] is None:
-                        given[absent] = defaults[absent]
-                result = function(**given)
-                if echoes and isinstance(given[echoes], Tensor):
-                    return *result[:-1], given[echoes].new_empty(0)  # a copy would cost a launch
-                return result if fake else None
-
-            return run
-
-        optional = [each.name for each in parameters if each.default is None and defaults.get(each.name) is not None]
-        op = _define(name, parameters, fake and signature.return_annotation, writes, tags=torch.Tag.pt2_compliant_tag)
-        _library.impl(name, by_schema(function), "CompositeExplicitAutograd")
+        instead_of_none = {
+            each.name: f"defaults[{each.name!r}]"
+            for each in parameters
+            if each.default is None and each.name in defaults
+        }
+        values = {each.name: each.name for each in parameters if each.name in names}
+        values |= {name: f"{other} if {name} is None else {name}" for name, other in (instead_of_none | twins).items()}
+        body = f"result = function({listed(f'{name}={value}' for name, value in values.items())})"
+        if echoes:  # a copy would cost a launch
+            body += f"; return result if {echoes} is None else (*result[:-1], {echoes}.new_empty(0))"
+        elif fake:
+            body += "; return result"
+        op = _define(name, parameters, fake and result, writes, tags=torch.Tag.pt2_compliant_tag)
+        real, faked = (
+            generate(name, parameters, body, function=each, defaults=defaults)
+            for each in (function, fake or (lambda **_: None))
+        )
+        _library.impl(name, real, "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # results carry no gradient
-        torch.library.register_fake(op, by_schema(fake) if fake else lambda *_, **__: None, lib=_library)
+        torch.library.register_fake(op, faked, lib=_library)
         return op
 
     out_op = None
-    if "out" in defaults:
+    if any(each.name == "out" and each.default is None for each in declared):
         out = Parameter("out", Parameter.POSITIONAL_OR_KEYWORD, annotation=Tensor)
         parameters = [each for each in parameters if each.name != "out"]
         out_op = register(
@@ -103,7 +102,7 @@ def define_op(
         writes = [written for written in writes if written != "out"]
     op = register(name, parameters, fake, writes)
 
-    def dispatch(arguments: Arguments) -> Any:
+    def dispatch(*arguments: Any) -> Any:
         given = dict(zip(names, arguments, strict=True))
         for tensor, twin in twins.items():
             if not isinstance(given[tensor], Tensor):

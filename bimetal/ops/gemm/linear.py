@@ -36,7 +36,7 @@ def linear(
     fixes `x`'s scale instead.
     """
     if not needs_dispatcher(x):
-        return _run_linear((x, _plain_weight(weight), weight_scale, bias, input_scale, activation))
+        return _run_linear(x, _plain_weight(weight), weight_scale, bias, input_scale, activation)
     granularity = weight_format(weight, weight_scale, prefers_blocks=True).for_inputs().granularity
     q, scale = quantize(x, weight.dtype, granularity, input_scale)
     return gemm(q, weight, scale, weight_scale, bias, out_dtype=x.dtype, activation=activation)
