@@ -14,6 +14,7 @@ COMMANDS = {
     "bench": "time the kernels beside other libraries'",
     "explain": "show which tile a shape gets, and why",
     "tune": "time the tiles on your shapes, and write the winners as yaml",
+    "fit": "fit the cost model to tune's timings",
     "build": "compile the kernels ahead of time into a bundle",
 }
 

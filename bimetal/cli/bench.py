@@ -11,7 +11,7 @@ from bimetal.tools.bench.report import heading, section_report
 from bimetal.tools.bench.results import Results
 from bimetal.tools.bench.sections import SECTIONS, run_section
 from bimetal.tools.bench.settings import TOKENS, Settings
-from bimetal.tools.progress import say
+from bimetal.tools.output import say
 from bimetal.tools.timing.rig import Rig
 
 HOPPER_PEAK_TOPS = 1700

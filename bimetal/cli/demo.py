@@ -21,8 +21,7 @@ from bimetal.tiles.selection import select_tile
 from bimetal.tools.demo import model as demo_model
 from bimetal.tools.demo.layers import Layer, generated_layers, read_layers, write_layers
 from bimetal.tools.demo.text import PROMPT, read_text, show_model
-from bimetal.tools.markdown import table
-from bimetal.tools.progress import progress, say
+from bimetal.tools.output import progress, say, table
 from bimetal.tools.timing.contest import LAUNCHES, ROUNDS
 from bimetal.tools.timing.rig import Rig
 

@@ -10,8 +10,7 @@ from pathlib import Path
 from bimetal.cli.options import positive, weight_shape
 from bimetal.tiles.config import MODES, Shape
 from bimetal.tools.bench.settings import TOKENS
-from bimetal.tools.markdown import number
-from bimetal.tools.progress import progress, say
+from bimetal.tools.output import number, progress, say
 from bimetal.tools.timing.rig import Rig
 from bimetal.tools.tune.model_shapes import model_weights
 from bimetal.tools.tune.table import TunedTable

@@ -8,7 +8,7 @@ from bimetal.backends.targets import KIB, Target
 from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.tiles.loops.loop import Loop
 from bimetal.tiles.rounding import round_up
-from bimetal.tools.markdown import table
+from bimetal.tools.output import table
 
 _SIMDS = 4  # in a CDNA compute unit, and in an RDNA workgroup processor
 

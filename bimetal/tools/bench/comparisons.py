@@ -13,7 +13,7 @@ from bimetal.tiles.aiter import WEIGHT_LAYOUT
 from bimetal.tiles.config import Shape, Variant
 from bimetal.tools.bench.grid import bind_ours
 from bimetal.tools.bench.settings import LLAMA_8B, Record, Settings, phase_of
-from bimetal.tools.progress import progress
+from bimetal.tools.output import progress
 from bimetal.tools.timing.contest import Call, Contest, rest_for
 from bimetal.tools.timing.operands import (
     QUANTIZED_TOLERANCE,

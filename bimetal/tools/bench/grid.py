@@ -12,7 +12,7 @@ from bimetal.tiles.selection import select_tile
 from bimetal.tools.bench import limit
 from bimetal.tools.bench.peers import PEERS, Bind
 from bimetal.tools.bench.settings import LLAMA_8B, LLAMA_70B_SHARDS, Record, Settings
-from bimetal.tools.progress import progress
+from bimetal.tools.output import progress
 from bimetal.tools.timing.contest import Call, Contest, describe, rest_for
 from bimetal.tools.timing.operands import TOLERANCE, Operand, cold_copies, random_tokens, random_weight, relative_error
 from bimetal.tools.timing.rig import Rig

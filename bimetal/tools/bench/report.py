@@ -6,7 +6,7 @@ from bimetal.tools.bench.results import Results
 from bimetal.tools.bench.sections import SECTIONS, Section
 from bimetal.tools.bench.settings import PHASES, Record, phase_of
 from bimetal.tools.bench.summary import best_peer_us, geometric_mean, grouped, limit_us, ratio, speed_over, tops
-from bimetal.tools.markdown import number, table
+from bimetal.tools.output import number, table
 
 Figure = Callable[[Record], float | None]
 

@@ -14,7 +14,7 @@ from bimetal.formats import GROUP
 from bimetal.tiles.rounding import ceil_div
 from bimetal.tools.bench.comparisons import BASELINE, comparison
 from bimetal.tools.bench.settings import Record, Settings
-from bimetal.tools.progress import progress
+from bimetal.tools.output import progress
 from bimetal.tools.timing.contest import Call, Check, Contest
 from bimetal.tools.timing.operands import QUANTIZED_TOLERANCE, dequantize, random_matrix, relative_error
 from bimetal.tools.timing.rig import Rig

@@ -10,8 +10,7 @@ from torch.nn import functional
 
 import bimetal
 from bimetal.backends.selector import find_gpu
-from bimetal.tools.markdown import table
-from bimetal.tools.progress import progress, say
+from bimetal.tools.output import progress, say, table
 
 _WINDOW, _MAX_TOKENS = 1024, 8192
 PROMPT = "A thermostat works by"

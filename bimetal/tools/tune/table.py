@@ -9,7 +9,7 @@ from bimetal.backends.files import save_file
 from bimetal.backends.targets import Target
 from bimetal.tiles.config import Shape
 from bimetal.tiles.tables import VERSION, read_table
-from bimetal.tools.markdown import number
+from bimetal.tools.output import number
 from bimetal.tools.tune.trials import Trial
 
 _SMALLEST_TILE_M = 16
