@@ -3,44 +3,27 @@
 version: 1
 arch: sm_90a
 rates: {multiply_adds: 8490000, load_bytes: 43900, memory_bytes: 3460000}
+# From `bimetal fit benchmarks/timings/h100.jsonl.xz`.
 costs:
   wgmma:
-    launch_us: 1.09
-    late_start_us: 0.375         # more, where blocks find no place beside the kernel before
-    prefetched_share: 0.41       # of the 4 MiB that early blocks ask for, which arrives in time
-    first_scales_us: 0.34        # waiting for the first block scales, for 64 rows on a full chip
-    drain_steps: 1.83            # of K, left when the last load arrives
-    narrowest_cols: 52.6         # a narrower wgmma takes as long, reading its tokens
-    step_us: 0.03                # each step of K
-    lone_promotion_us: 0.0168    # each promotion that no other warpgroup covers
-    weight_scale_us: 0.0071      # each weight scale in a promotion
-    fp8_power_slowdown: 0.297    # share of the matrix units' time, on a full chip
-    int8_power_slowdown: 0.1485
-    unshared_slowdown: 0.03      # more, for the power of the loads that multicast would save
-    load_latency_us: 1.42        # which a block's stages must cover
-    scale_latency_us: 0.28       # more, with block scales
-    token_miss_us: 0.43          # more, where the tokens outgrow the cache
-    cached_token_bytes: 25000000 # half of L2, since each half keeps its own copy
-    token_sharers: 5.76          # other blocks that a read of tokens serves, in a band of one row
-    weight_sharers: 0.326        # other blocks that a read of weights serves, for each further row of a band
-    chance_sharers: 7.5          # other clusters in a group of SMs, on a full chip
-    straddling_slowdown: 0.225   # share of L2's time, for each halving of the rows' alignment below 128 bytes
+    launch_us: 2.19
+    drain_steps: 3.33            # of K, left when the last load arrives
+    power_slowdown: 0.332        # share of the matrix units' time, on a full chip
+    load_latency_us: 1.77        # which a block's stages must cover
+    token_sharers: 4.15          # other blocks that a read of tokens serves, in a band of one row
+    weight_sharers: 0.264        # other blocks that a read of weights serves, for each further row of a band
+    chance_sharers: 5.63         # other clusters in a group of SMs, on a full chip
+    straddling_slowdown: 0.278   # share of L2's time, for each halving of the rows' alignment below 128 bytes
     idle_slowdown: 0.335         # share of memory's time, on an empty chip
-    out_of_step_slowdown: 0.178  # share of the loads' time, where nearly all blocks start early
-    paired_slowdown: 0.15        # share of the loads' time, where blocks pair up on SMs
-    paired_tile_us: 1            # between the tiles of such blocks
-    tile_scales_us: 0.674        # between tiles, with block scales
-    output_bytes: 1.2            # loaded in the time that one result takes
-    patch_us: 0.073              # each patch of a warp's results
-    exchange_bytes: 3.37         # loaded in the time that exchanging one of split-K's sums takes
-    slice_us: 0.12               # each slice of a tile 64 wide
-    wide_exchange_us: 0.2        # for a tile wider than 32
-    last_slice_us: 0.624         # waiting for the last slice, on a full chip
-    queued_cluster_us: 1.07      # where the clusters do not all find a place
-    spare_sms_per_slice: 5       # which clusters leave over
+    paired_slowdown: 0.146       # share of the loads' time, where blocks pair up on SMs
+    tile_scales_us: 1.06         # between tiles, with block scales
+    output_bytes: 1.94           # loaded in the time that one result takes
+    exchange_bytes: 9.09         # loaded in the time that exchanging one of split-K's sums takes
+    slice_us: 0.113              # each slice of a tile 64 wide
+    last_slice_us: 0.842         # waiting for the last slice, on a full chip
+    spare_sms_per_slice: 4.5     # which clusters leave over
     spare_sms_in_fours: 12       # which clusters of 4 or 8 leave over
-    k_loop_overlap: 8            # exponent of the soft maximum of matrix units, L2 and latency
-    memory_overlap: 6            # exponent of the soft maximum of the K loop and memory
+    overlap: 9.07                # exponent of the soft maximum of times that overlap
 candidates:
   - tile: {loop: wgmma, m: 16, n: 32, k: 256, warps_m: 4, warps_n: 1, stages: 8, band: 4}
   - tile: {loop: wgmma, m: 16, n: 48, k: 256, warps_m: 4, warps_n: 1, stages: 6, band: 4}

@@ -10,10 +10,11 @@ from bimetal.tiles.config import Shape
 from bimetal.tiles.costs import Costs
 from bimetal.tiles.loops.loop import MAX_SUM_REGISTERS, PROMOTION_K, Followers, Loop, Rules
 from bimetal.tiles.loops.tensor_maps import SWIZZLE_BYTES, describe_block_scales, describe_matrices, follower
-from bimetal.tiles.loops.wgmma_cost import PREFETCH_BYTES, WgmmaCost
+from bimetal.tiles.loops.wgmma_cost import WgmmaCost
 from bimetal.tiles.rounding import round_up
 
 _LARGEST_CLUSTER = 8
+_PREFETCH_BYTES = 4 << 20  # of the weight: what memory can deliver in the gap between two kernels
 
 
 class WgmmaLoop(Loop):
@@ -88,7 +89,7 @@ class WgmmaLoop(Loop):
             maps |= describe_block_scales(args, self, shape)
         args.has_out_map, args.has_scale_maps = "out" in maps, "a_scale" in maps
         weight_bytes_per_step = min(shape.batch * shape.n * tile.split_k, self.target.processors * tile.n) * tile.k
-        args.prefetch_steps = round(PREFETCH_BYTES / weight_bytes_per_step)
+        args.prefetch_steps = round(_PREFETCH_BYTES / weight_bytes_per_step)
         return {name: follower(gpu, *described) for name, described in maps.items()}
 
     def microseconds(self, shape: Shape, split_k: int, costs: Costs) -> float:

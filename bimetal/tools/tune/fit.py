@@ -22,8 +22,7 @@ from bimetal.tiles.tables import VERSION, costs_for
 from bimetal.tools.output import progress, table
 
 _CONTENDERS = 24  # of a shape's tiles, the fastest; how slow the others are decides nothing
-_SHARPNESS = 30  # a tile that is predicted 1/30 slower is taken to be chosen e times less often
-_ERROR_WEIGHT = 0.3  # of the squared error beside the regret, which alone would let the units drift
+_SHARPNESS = 100  # a tile that is predicted 1% slower is taken to be chosen e times less often
 _PULL = 2e-4  # the regret that a constant must save to move by a factor of e, so that few timings change little
 _FACTORS = (1.5, 1.5, 1.2, 1.2, 1.2, 1.08, 1.08, 1.03)
 
@@ -69,14 +68,14 @@ def regret(races: Sequence[Race], costs: Costs) -> float:
 
 
 def _loss(races: Sequence[Race], costs: Costs, start: Costs) -> float:
-    """The regret, made smooth."""
+    """The regret, made smooth, and the error of the times, without which the units would drift."""
     total = 0.0
     for race in races:
         times = [sample.predicted(costs) for sample in race[:_CONTENDERS]]
         least = min(times)
         odds = [(least / time) ** _SHARPNESS for time in times]
         for sample, time, chance in zip(race, times, odds, strict=False):
-            error = _ERROR_WEIGHT * math.log(time / sample.us) ** 2
+            error = math.log(time / sample.us) ** 2
             total += chance / sum(odds) * (math.log(sample.us / race[0].us) + error)
     drift = sum(math.log(value / getattr(start, name)) ** 2 for name, value in vars(costs).items())
     return total / len(races) + _PULL * drift
