@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 from collections.abc import Iterator
+from ctypes import addressof
 from typing import Any, NamedTuple
 
 import torch
@@ -74,26 +75,26 @@ class AmdGpu(Gpu):
         finally:
             self._call("hipSetDevice", previous)
 
+    def _call_here(self, name: str, *arguments: object, **options: Any) -> Any:
+        with self._as_current():
+            return self._call(name, *arguments, **options)
+
     def load_module(self, image: bytes) -> Handle:
         code = read_code_object(image)
         if code.target != self.target.name:
             raise BackendError(f"the code object is for {code.target}; {self.name} needs one for {self.target.name}")
-        with self._as_current():
-            return _Module(self._call("hipModuleLoadData", image), code.kernels, image)
+        return _Module(self._call_here("hipModuleLoadData", image), code.kernels, image)
 
     def unload_module(self, module: Handle) -> None:
-        with self._as_current():
-            self._call("hipModuleUnload", module.handle)
+        self._call_here("hipModuleUnload", module.handle)
 
     def find_function(self, module: Handle, name: str) -> Handle | None:
         if name not in module.kernels:
             return None
-        with self._as_current():
-            return _Function(self._call("hipModuleGetFunction", module.handle, name.encode()), module.kernels[name])
+        return _Function(self._call_here("hipModuleGetFunction", module.handle, name.encode()), module.kernels[name])
 
     def find_global(self, module: Handle, name: str) -> tuple[int, int] | None:
-        with self._as_current():
-            found = self._call("hipModuleGetGlobal", module.handle, name.encode(), may_be_absent=True)
+        found = self._call_here("hipModuleGetGlobal", module.handle, name.encode(), may_be_absent=True)
         return None if found is None else (int(found[0]), found[1])
 
     def parameter(self, function: Handle, index: int) -> tuple[int, int] | None:
@@ -113,13 +114,8 @@ class AmdGpu(Gpu):
         # The runtime copies as many bytes as the kernel declares, whatever size it is told.
         if (needed := max(map(sum, function.info.parameters), default=0)) > size.value:
             raise BackendError(f"the kernel takes {needed} bytes of arguments, and was given {size.value}")
-        extra = (ctypes.c_void_p * 5)(
-            _BUFFER_POINTER, ctypes.addressof(args), _BUFFER_SIZE, ctypes.addressof(size), _END
-        )
-        fixed, address = (
-            (function.handle, *geometry.grid, *geometry.block, geometry.shared_bytes),
-            ctypes.addressof(extra),
-        )
+        extra = (ctypes.c_void_p * 5)(_BUFFER_POINTER, addressof(args), _BUFFER_SIZE, addressof(size), _END)
+        fixed, address = (function.handle, *geometry.grid, *geometry.block, geometry.shared_bytes), addressof(extra)
         launch_kernel, current_device = self._hip.hipModuleLaunchKernel, self._hip.hipGetDevice
         already_current = (self._hip.hipError_t.hipSuccess, self._index)
 

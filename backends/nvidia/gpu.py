@@ -1,9 +1,8 @@
 """NVIDIA GPUs, through cuda-bindings and in the context that torch uses."""
 
-import contextlib
 import ctypes
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -55,36 +54,31 @@ class NvidiaGpu(Gpu):
         version = _call("cuDriverGetVersion")
         self.vendor_library = f"cuda-bindings, driver for CUDA {version // 1000}.{version % 1000 // 10}"
 
-    @contextlib.contextmanager
-    def _as_current(self) -> Iterator[None]:
+    def _call_here(self, name: str, *arguments: object, absent: Any = None) -> Any:
+        """In this device's context, whichever the thread has."""
         _call("cuCtxPushCurrent", self._context)
         try:
-            yield
+            return _call(name, *arguments, absent=absent)
         finally:
             _call("cuCtxPopCurrent")
 
     def load_module(self, image: bytes) -> Handle:
-        with self._as_current():
-            return _call("cuModuleLoadData", image + b"\0")  # PTX is a C string
+        return self._call_here("cuModuleLoadData", image + b"\0")  # PTX is a C string
 
     def unload_module(self, module: Handle) -> None:
-        with self._as_current():
-            _call("cuModuleUnload", module)
+        self._call_here("cuModuleUnload", module)
 
     def find_function(self, module: Handle, name: str) -> Handle | None:
-        with self._as_current():
-            return _call("cuModuleGetFunction", module, name.encode(), absent=_Status.CUDA_ERROR_NOT_FOUND)
+        return self._call_here("cuModuleGetFunction", module, name.encode(), absent=_Status.CUDA_ERROR_NOT_FOUND)
 
     def find_global(self, module: Handle, name: str) -> tuple[int, int] | None:
-        with self._as_current():
-            found = _call("cuModuleGetGlobal", module, name.encode(), absent=_Status.CUDA_ERROR_NOT_FOUND)
+        found = self._call_here("cuModuleGetGlobal", module, name.encode(), absent=_Status.CUDA_ERROR_NOT_FOUND)
         return None if found is None else (int(found[0]), found[1])
 
     def parameter(self, function: Handle, index: int) -> tuple[int, int] | None:
-        with self._as_current():
-            found = _call("cuFuncGetParamInfo", function, index, absent=_Status.CUDA_ERROR_INVALID_VALUE)
-            # The driver's offsets include the padding that aligns the first parameter within constant memory.
-            return None if found is None else (found[0] - _call("cuFuncGetParamInfo", function, 0)[0], found[1])
+        found = self._call_here("cuFuncGetParamInfo", function, index, absent=_Status.CUDA_ERROR_INVALID_VALUE)
+        # The driver's offsets include the padding that aligns the first parameter within constant memory.
+        return None if found is None else (found[0] - self._call_here("cuFuncGetParamInfo", function, 0)[0], found[1])
 
     def _parameter_addresses(self, function: Handle, args: KernelArgs) -> "ctypes.Array[ctypes.c_void_p]":
         addresses: list[int] = []
@@ -95,9 +89,8 @@ class NvidiaGpu(Gpu):
         return (ctypes.c_void_p * len(addresses))(*addresses)
 
     def copy(self, to: int, source: int, size: int) -> None:
-        with self._as_current():
-            _call("cuMemcpyAsync", to, source, size, self.current_stream())
-            _call("cuStreamSynchronize", self.current_stream())
+        self._call_here("cuMemcpyAsync", to, source, size, self.current_stream())
+        self._call_here("cuStreamSynchronize", self.current_stream())
 
     def _launch_config(self, geometry: Geometry) -> Any:
         config = driver.CUlaunchConfig()
@@ -121,9 +114,8 @@ class NvidiaGpu(Gpu):
 
     def _allow_shared_memory(self, function: Handle, size: int) -> None:
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        with self._as_current():
-            if size > _call("cuFuncGetAttribute", limit, function):
-                _call("cuFuncSetAttribute", function, limit, size)
+        if size > self._call_here("cuFuncGetAttribute", limit, function):
+            self._call_here("cuFuncSetAttribute", function, limit, size)
 
     def prepare_launch(self, function: Handle, args: KernelArgs, geometry: Geometry) -> Launch:
         if geometry.shared_bytes:
@@ -145,8 +137,7 @@ class NvidiaGpu(Gpu):
                     return
                 if status not in (_Status.CUDA_ERROR_INVALID_CONTEXT, _Status.CUDA_ERROR_INVALID_HANDLE):
                     raise _failure("cuLaunchKernelEx", status)
-            with self._as_current():
-                _call("cuLaunchKernelEx", config, function, parameters, 0)
+            self._call_here("cuLaunchKernelEx", config, function, parameters, 0)
 
         return launch
 
@@ -167,8 +158,7 @@ class NvidiaGpu(Gpu):
         element = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}")
 
         def encode(address: int) -> bytes:
-            with self._as_current():
-                tensor_map = _call("cuTensorMapEncodeTiled", element, len(sizes), address, *arguments)
+            tensor_map = self._call_here("cuTensorMapEncodeTiled", element, len(sizes), address, *arguments)
             return ctypes.string_at(tensor_map.getPtr(), _TENSOR_MAP_BYTES)
 
         return encode

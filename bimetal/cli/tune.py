@@ -1,8 +1,6 @@
 """`bimetal tune`: times the candidate tiles on given shapes, and writes the winners as an overlay table."""
 
 import argparse
-import dataclasses
-import json
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,13 +8,11 @@ from pathlib import Path
 from bimetal.cli.options import positive, weight_shape
 from bimetal.tiles.config import MODES, Shape
 from bimetal.tools.bench.settings import TOKENS
-from bimetal.tools.output import number, progress, say
+from bimetal.tools.output import number, say
 from bimetal.tools.timing.rig import Rig
 from bimetal.tools.tune.model_shapes import model_weights
 from bimetal.tools.tune.table import TunedTable
-from bimetal.tools.tune.trials import Trial, builds_to_try, try_weight
-
-Plan = dict[tuple[str, int, int], list[int]]  # the token counts still to do, by mode, N and K
+from bimetal.tools.tune.trials import Trial, dump, run_trials
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,14 +38,6 @@ def _weights(arguments: argparse.Namespace) -> list[tuple[int, int]]:
     return list(dict.fromkeys(weights))
 
 
-def _dump(path: Path, rig: Rig, trial: Trial, spaced: bool) -> None:
-    context = {"arch": rig.target.name, "processors": rig.target.processors, "mode": trial.mode, "spaced": spaced}
-    context |= trial.shape._asdict()
-    with path.open("a", encoding="utf-8") as file:
-        for timing in trial.timings:
-            print(json.dumps(context | dataclasses.asdict(timing) | {"untuned": timing is trial.untuned}), file=file)
-
-
 def _label(trial: Trial) -> str:
     return f"{trial.mode} {trial.shape.n}x{trial.shape.k} M={trial.shape.m}"
 
@@ -70,14 +58,6 @@ def _summarize(trials: list[Trial]) -> Iterator[str]:
             yield f"The untuned {mode} choice takes {mean:.1f}% longer than the best, and {worst:.1f}% at {where}."
 
 
-def _trials(rig: Rig, plan: Plan, bands: list[int], spaced: bool) -> Iterator[Trial]:
-    modes = dict.fromkeys(mode for mode, _, _ in plan)
-    rig.compile_ahead(build.kernel for mode in modes for build in builds_to_try(rig, mode))
-    by_weight = (trial for weight, tokens in plan.items() for trial in try_weight(rig, *weight, tokens, bands, spaced))
-    for _ in progress(range(sum(map(len, plan.values()))), "tuning"):
-        yield next(by_weight)
-
-
 def run(arguments: argparse.Namespace) -> int:
     weights, tokens, least = _weights(arguments), sorted(set(arguments.tokens)), arguments.min_gain
     if least is not None and not least >= 0:
@@ -94,9 +74,9 @@ def run(arguments: argparse.Namespace) -> int:
     say(f"{rig.name}: {left} shapes to tune, and {total - left} already in {arguments.output}")
 
     trials = []
-    for trial in _trials(rig, plan, arguments.bands, arguments.spaced):
+    for trial in run_trials(rig, plan, arguments.bands, arguments.spaced):
         if arguments.dump:
-            _dump(arguments.dump, rig, trial, arguments.spaced)
+            dump(arguments.dump, rig.target, trial, arguments.spaced)
         table.add(trial, tokens, with_row=least is None or trial.gain is None or trial.gain > least)
         say(_describe(trial))
         trials.append(trial)

@@ -1,11 +1,12 @@
 """What the tools print: Markdown tables that also line up in a terminal, and bars that show only in one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from tqdm import tqdm
 
 _Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 
 
 def progress(items: Sequence[_Item], label: str) -> Iterable[_Item]:
@@ -33,3 +34,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns:
         return f"| {' | '.join(padded)} |"
 
     return "\n".join(map(line, [cells[0], rule, *cells[1:]]))
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups: dict[_Key, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

@@ -10,9 +10,10 @@ from safetensors.torch import save_file
 
 import bimetal
 from bimetal.backends.errors import BackendError
-from bimetal.cli import demo, info, main
+from bimetal.cli import info, main
 from bimetal.tools.demo import layers as demo_layers
 from bimetal.tools.demo import model as demo_model
+from bimetal.tools.demo import show
 
 TILE = "{loop: mma, m: 32, n: 64, k: 128, warps_m: 1, warps_n: 4, stages: 3, split_k: 2}"
 
@@ -196,8 +197,8 @@ def test_demo_says_what_is_wrong_with_a_file(no_gpu, capsys, tensors, message):
 @pytest.mark.needs("gpu")
 def test_demo_shows_the_tile_and_agrees_with_the_cpu(backend, capsys, monkeypatch):
     if backend.is_emulated:
-        monkeypatch.setattr(demo.Rig, "capture", lambda *_: lambda: 1.0)
-    assert demo.show_layers(
+        monkeypatch.setattr(show.Rig, "capture", lambda *_: lambda: 1.0)
+    assert show.show_layers(
         [demo_layers.Layer.of("fc", torch.randn(48, 128), None, torch.randn(3, 128))], backend.device
     )
     row = next(line for line in capsys.readouterr().out.splitlines() if "int8" in line)

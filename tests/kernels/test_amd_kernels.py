@@ -16,7 +16,7 @@ from bimetal.ops.gemm.kernels import gemm_variants
 from bimetal.tiles.config import Shape, TileConfig, Variant
 from bimetal.tiles.loops import build_loop
 from bimetal.tiles.selection import listed_builds, select_tile
-from bimetal.tools.resources import resident_blocks
+from bimetal.tools.build import resident_blocks
 from tests import emulator
 from tests.emulated_gpu import emulated_gpu
 from tests.emulator.build import CLANG

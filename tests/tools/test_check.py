@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from bimetal.backends.jit import sources
-from bimetal.cli import check, main
+from bimetal.cli import main
 from bimetal.ops.core.op import all_kernels
 from bimetal.ops.gemm.kernels import gemm_builds
+from bimetal.tools import check
 from tests import emulator
 from tests.emulated_gpu import amd_compiler, emulated_gpu, plain_cpu
 

@@ -26,7 +26,7 @@ _PROCESSOR_REGISTERS = 65536
 _EPILOGUE_REGISTERS, _LOOP_REGISTERS = 72, 56  # what a thread needs besides its sums, at the peak of each
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # nothing changes once it is made
 class Loop(ABC):
     tile: TileConfig
     variant: Variant
@@ -37,28 +37,31 @@ class Loop(ABC):
     producer_warps: ClassVar[int]
     register_headroom: ClassVar[int]  # how many times its estimated registers a block must be left
 
+    def __post_init__(self) -> None:
+        tile, warp_size = self.tile, self.target.warp_size
+        self.promotes = self.variant.summation_on(self.target) in ("promoted", "block")
+        self.has_block_scales = self.variant.summation == "block"
+        self.consumer_warps = tile.warps_m * tile.warps_n * tile.teams
+        self.threads = (self.consumer_warps + self.producer_warps) * warp_size
+        self.computed_m, self.warp_n = max(tile.m, 16 * tile.warps_m), tile.n // tile.warps_n
+        self.slabs = self.computed_m // (16 * tile.warps_m)  # the pieces of 16 rows that each warp multiplies
+        self.slab_registers = 16 * self.warp_n // warp_size
+        self.sum_registers = self.slabs * self.slab_registers
+        self.scale_span = math.gcd(self.warp_n, GROUP)  # the adjacent columns of a warp that always share a block scale
+        self.stage_bytes = (tile.m + tile.n) * tile.k
+        zero_points = (self.computed_m + tile.n) * (self.variant.summation == "zero_point")
+        coefficient_bytes = 4 * (self.computed_m + 2 * tile.n + zero_points) + 32
+
+        # Each loop may revise the rest.
+        self.partial_sets = int(self.promotes)  # of a slab's registers, for the sums that await promotion
+        self.window_groups = 8  # whose block scales are loaded at once
+        self.max_split_k = 32
+        # An upper bound on the kernel's Pipeline::Shared, which asserts that it is one.
+        self.shared_bytes = tile.stages * self.stage_bytes + tile.teams * coefficient_bytes + 32
+
     @staticmethod
-    @abstractmethod
-    def runs_on(target: Target) -> bool: ...
-
-    @property
-    @abstractmethod
-    def partial_sets(self) -> int:
-        """How many sets of registers hold sums that await promotion."""
-
-    @property
-    @abstractmethod
-    def window_groups(self) -> int:
-        """How many groups' block scales are loaded at once."""
-
-    @property
-    @abstractmethod
-    def shared_bytes(self) -> int:
-        """An upper bound on the kernel's Pipeline::Shared, which asserts that it is one."""
-
-    @property
-    @abstractmethod
-    def max_split_k(self) -> int: ...
+    def runs_on(target: Target) -> bool:
+        return True
 
     @abstractmethod
     def _own_rules(self) -> Rules: ...
@@ -82,73 +85,11 @@ class Loop(ABC):
         return {}
 
     @cached_property
-    def promotes(self) -> bool:
-        return self.variant.summation_on(self.target) in ("promoted", "block")
-
-    @cached_property
-    def has_block_scales(self) -> bool:
-        return self.variant.summation == "block"
-
-    @cached_property
-    def warp_n(self) -> int:
-        return self.tile.n // self.tile.warps_n
-
-    @cached_property
-    def computed_m(self) -> int:
-        return max(self.tile.m, 16 * self.tile.warps_m)
-
-    @cached_property
-    def slabs(self) -> int:
-        """How many pieces of 16 rows each warp multiplies."""
-        return self.computed_m // (16 * self.tile.warps_m)
-
-    @cached_property
-    def consumer_warps(self) -> int:
-        return self.tile.warps_m * self.tile.warps_n * self.tile.teams
-
-    @cached_property
-    def threads(self) -> int:
-        return (self.consumer_warps + self.producer_warps) * self.target.warp_size
-
-    @cached_property
-    def sum_registers(self) -> int:
-        return self.slabs * self.partial_registers
-
-    @cached_property
-    def partial_registers(self) -> int:
-        return 16 * self.warp_n // self.target.warp_size
-
-    @cached_property
-    def scale_span(self) -> int:
-        """How many adjacent columns of a warp always share a block scale."""
-        return math.gcd(self.warp_n, GROUP)
-
-    @cached_property
-    def promotions_per_k(self) -> float:
-        return self.promotes * self.slabs / PROMOTION_K
-
-    @cached_property
-    def weight_scales(self) -> int:
-        """How many a warp needs for each promotion."""
-        return self.warp_n // self.scale_span * self.has_block_scales
-
-    @cached_property
-    def stage_bytes(self) -> int:
-        return (self.tile.m + self.tile.n) * self.tile.k
-
-    @cached_property
-    def _common_shared_bytes(self) -> int:
-        """The stages, and each team's TileCoefficients."""
-        rows, cols = self.computed_m, self.tile.n
-        coefficients = 4 * (rows + 2 * cols) + 4 * (rows + cols) * (self.variant.summation == "zero_point") + 32
-        return self.tile.stages * self.stage_bytes + self.tile.teams * coefficients + 32
-
-    @cached_property
     def blocks_per_processor(self) -> int:
         """Two where they fit. On Hopper the second is the next kernel's, which can then prefetch its weights."""
         reserved = KIB if self.target.vendor == "nvidia" else 0
         fits_memory = 2 * (self.shared_bytes + reserved) <= self.target.shared_bytes + reserved
-        in_loop = self.partial_sets * self.partial_registers + _LOOP_REGISTERS
+        in_loop = self.partial_sets * self.slab_registers + _LOOP_REGISTERS
         registers = (self.sum_registers + max(in_loop, _EPILOGUE_REGISTERS)) * self.register_headroom
         return 2 if fits_memory and 2 * self.threads * registers <= _PROCESSOR_REGISTERS else 1
 
@@ -178,7 +119,7 @@ class Loop(ABC):
         yield tile.n % (shuffle or 1) == 0, f"n must be a multiple of the weight's {shuffle} shuffled rows"
         yield self.consumer_warps <= 8, "a block may have at most 8 warps that multiply"
         yield from self._own_rules()
-        registers = self.sum_registers + self.partial_sets * self.partial_registers
+        registers = self.sum_registers + self.partial_sets * self.slab_registers
         yield registers <= MAX_SUM_REGISTERS, f"its sums need {registers} registers a thread, and may have 192"
         memory = f"it needs {self.shared_bytes} bytes of shared memory, and the chip has {target.shared_bytes}"
         yield self.shared_bytes <= target.shared_bytes, memory

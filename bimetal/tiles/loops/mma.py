@@ -1,31 +1,20 @@
 """The loop whose operands pass through registers, on every chip: hip/gemm/mma/pipeline.h."""
 
-from functools import cached_property
-
 from bimetal.backends.gpu import Geometry
-from bimetal.backends.targets import Target
 from bimetal.tiles.config import Shape
 from bimetal.tiles.costs import Costs, overlapped
-from bimetal.tiles.loops.loop import Loop, Rules
+from bimetal.tiles.loops.loop import PROMOTION_K, Loop, Rules
 from bimetal.tiles.rounding import round_up
 
 
 class MmaLoop(Loop):
     epilogues = ("general",)  # other blocks on the processor hide it, so straight ones would gain nothing
-    producer_warps, register_headroom, window_groups, max_split_k = 0, 2, 8, 32
+    producer_warps, register_headroom = 0, 2
 
-    @staticmethod
-    def runs_on(target: Target) -> bool:
-        return True
-
-    @property
-    def partial_sets(self) -> int:
-        return int(self.promotes)
-
-    @cached_property
-    def shared_bytes(self) -> int:
+    def __post_init__(self) -> None:
+        super().__post_init__()
         scale_rows = (self.tile.m + round_up(self.tile.n // self.scale_span, 4) + 4) * self.has_block_scales
-        return round_up(self._common_shared_bytes + 4 * self.window_groups * scale_rows, 128)
+        self.shared_bytes = round_up(self.shared_bytes + 4 * self.window_groups * scale_rows, 128)
 
     def _own_rules(self) -> Rules:
         tile, target = self.tile, self.target
@@ -47,8 +36,10 @@ class MmaLoop(Loop):
         tile, rows, processors = self.tile, min(self.tile.m, shape.m), self.target.processors
         blocks, k = self.count_tiles(shape) * split_k, self.slice_length(shape, split_k)
         multiply = tile.m * tile.n / costs.multiply_adds
-        promotion = costs.promotion_us + costs.weight_scale_us * self.weight_scales
-        stalls = costs.step_us / tile.k + self.promotions_per_k * promotion
+        promotion = costs.promotion_us + costs.weight_scale_us * (
+            self.warp_n // self.scale_span * self.has_block_scales
+        )
+        stalls = costs.step_us / tile.k + self.promotes * self.slabs / PROMOTION_K * promotion
         load = (tile.m / costs.cached_token_speedup + tile.n) / costs.load_bytes
         per_k = overlapped(costs.load_overlap, multiply + stalls, load)
         memory = shape.batch * (costs.token_traffic * shape.m + shape.n) * shape.k / costs.memory_bytes

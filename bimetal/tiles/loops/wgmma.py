@@ -1,16 +1,14 @@
 """Hopper's loop, on the copy engine and wgmma: cuda/sm90/pipeline.cuh."""
 
 import math
-from functools import cached_property
 
 from bimetal.backends.gpu import Geometry, Gpu
 from bimetal.backends.kernel_args import KernelArgs
 from bimetal.backends.targets import Target
 from bimetal.tiles.config import Shape
-from bimetal.tiles.costs import Costs
 from bimetal.tiles.loops.loop import MAX_SUM_REGISTERS, PROMOTION_K, Followers, Loop, Rules
 from bimetal.tiles.loops.tensor_maps import SWIZZLE_BYTES, describe_block_scales, describe_matrices, follower
-from bimetal.tiles.loops.wgmma_cost import WgmmaCost
+from bimetal.tiles.loops.wgmma_cost import wgmma_microseconds
 from bimetal.tiles.rounding import round_up
 
 _LARGEST_CLUSTER = 8
@@ -21,40 +19,26 @@ class WgmmaLoop(Loop):
     epilogues = ("plain", "activated", "general")
     producer_warps, register_headroom = 4, 1
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        tile = self.tile
+        # The width of the piece that a warp finishes at once. The copy engine's swizzles need a power of two.
+        self.patch_cols = math.gcd(self.warp_n, 64 if tile.store_buffers else 32)
+        if tile.k // PROMOTION_K * self.slabs > 1 and self.sum_registers + 2 * self.slab_registers <= MAX_SUM_REGISTERS:
+            self.partial_sets *= 2
+        self.window_groups = 8 if tile.m > 64 else 16 if tile.m > 32 else 32  # a short tile uses them up sooner
+        # The slices of K are a cluster, and exchange their sums through the stages.
+        has_room = tile.stages * self.stage_bytes >= 4 * tile.m * tile.n + 64 * self.patch_cols * _LARGEST_CLUSTER
+        self.max_split_k = _LARGEST_CLUSTER if tile.teams == 1 and tile.multicast == 1 and has_room else 1
+
+        scale_row = 4 * self.window_groups * self.has_block_scales
+        alignment, barriers = max(8 * scale_row, SWIZZLE_BYTES), 16 * tile.stages + 192
+        stores = self.consumer_warps * tile.store_buffers * 32 * self.patch_cols or (alignment if scale_row else 0)
+        self.shared_bytes = round_up(self.shared_bytes + stores + 2 * scale_row * (tile.m + 8) + barriers, alignment)
+
     @staticmethod
     def runs_on(target: Target) -> bool:
         return target.is_hopper
-
-    @cached_property
-    def patch_cols(self) -> int:
-        """The width of the piece that a warp finishes at once. The copy engine's swizzles need a power of two."""
-        return math.gcd(self.warp_n, 64 if self.tile.store_buffers else 32)
-
-    @cached_property
-    def partial_sets(self) -> int:
-        has_several = self.tile.k // PROMOTION_K * self.slabs > 1
-        has_room = self.sum_registers + 2 * self.partial_registers <= MAX_SUM_REGISTERS
-        return self.promotes * (2 if has_several and has_room else 1)
-
-    @property
-    def window_groups(self) -> int:
-        """A short tile uses them up sooner."""
-        return 8 if self.tile.m > 64 else 16 if self.tile.m > 32 else 32
-
-    @cached_property
-    def shared_bytes(self) -> int:
-        tile, scale_row = self.tile, 4 * self.window_groups * self.has_block_scales
-        alignment = max(8 * scale_row, SWIZZLE_BYTES)
-        stores = self.consumer_warps * tile.store_buffers * 32 * self.patch_cols or (alignment if scale_row else 0)
-        barriers = 16 * tile.stages + 192
-        return round_up(self._common_shared_bytes + stores + 2 * scale_row * (tile.m + 8) + barriers, alignment)
-
-    @cached_property
-    def max_split_k(self) -> int:
-        """The slices are a cluster, and exchange their sums through the stages."""
-        tile = self.tile
-        has_room = tile.stages * self.stage_bytes >= 4 * tile.m * tile.n + 64 * self.patch_cols * _LARGEST_CLUSTER
-        return _LARGEST_CLUSTER if tile.teams == 1 and tile.multicast == 1 and has_room else 1
 
     def _own_rules(self) -> Rules:
         tile = self.tile
@@ -92,5 +76,4 @@ class WgmmaLoop(Loop):
         args.prefetch_steps = round(_PREFETCH_BYTES / weight_bytes_per_step)
         return {name: follower(gpu, *described) for name, described in maps.items()}
 
-    def microseconds(self, shape: Shape, split_k: int, costs: Costs) -> float:
-        return WgmmaCost(self, shape, split_k, costs).total()
+    microseconds = wgmma_microseconds

@@ -1,1 +1,1 @@
-"""Measurement: the benchmark and the tuner. Only rig.py and limit.py need a GPU, so the rest is tested without one."""
+"""The benchmark. Only limit.py needs a GPU, so the rest is tested without one."""

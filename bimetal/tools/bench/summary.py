@@ -1,12 +1,9 @@
 """The figures that are worked out from the main section's records."""
 
 import statistics
-from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
+from collections.abc import Iterable
 
 from bimetal.tools.bench.settings import Record
-
-_Key = TypeVar("_Key", bound=Hashable)
 
 
 def ratio(numerator: float | None, denominator: float | None) -> float | None:
@@ -16,13 +13,6 @@ def ratio(numerator: float | None, denominator: float | None) -> float | None:
 def geometric_mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value]
     return statistics.geometric_mean(known) if known else None
-
-
-def grouped(records: Iterable[Record], key: Callable[[Record], _Key]) -> dict[_Key, list[Record]]:
-    groups: dict[_Key, list[Record]] = {}
-    for record in records:
-        groups.setdefault(key(record), []).append(record)
-    return groups
 
 
 def best_peer_us(record: Record) -> float | None:

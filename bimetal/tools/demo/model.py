@@ -2,12 +2,13 @@
 
 import importlib.util
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bimetal.tools.demo.layers import Layer
+from bimetal.tools.demo.layers import Layer, generated_layers, read_layers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = (
@@ -64,3 +65,17 @@ def record_layers(model: Any, token_ids: Tensor) -> list[Layer]:
         for hook in hooks:
             hook.remove()
     return layers
+
+
+def find_layers(path: Path | None, most: int) -> tuple[list[Layer], str, tuple[Any, Any] | None]:
+    """Also says what they are, and gives the model and tokenizer if they came from one."""
+    if path:
+        layers = read_layers(path, most)
+        real = sum(layer.has_real_input for layer in layers)
+        return layers, f"{len(layers)} from {path}: {real} on its activations, {len(layers) - real} on random", None
+    try:
+        model, tokenizer = load_model()
+    except ModelUnavailable as reason:
+        return generated_layers(), f"generated data, because {reason}", None
+    layers = record_layers(model, tokenizer(PROMPT, return_tensors="pt").input_ids)
+    return layers, f"the middle block of {MODEL}, on its activations for a prompt", (model, tokenizer)

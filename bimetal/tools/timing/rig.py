@@ -8,9 +8,8 @@ from functools import cached_property
 
 import torch
 
-from bimetal.backends.errors import BackendError
 from bimetal.backends.jit.kernels import Kernel
-from bimetal.backends.jit.parallel import compile_each
+from bimetal.backends.jit.parallel import compile_ahead
 from bimetal.backends.selector import require_gpu
 from bimetal.backends.targets import Target
 from bimetal.tiles.config import MODES, Shape, Variant
@@ -83,13 +82,7 @@ class Rig:
         return Variant.of_mode(mode, *self.target.fp8_types[-1:])
 
     def compile_ahead(self, kernels: Iterable[Kernel]) -> None:
-        """Fills the disk cache on every core."""
-
-        def compile_one(kernel: Kernel) -> None:
-            with contextlib.suppress(BackendError):  # the call that needs it will report this
-                kernel.compile(self.target)
-
-        compile_each(compile_one, list(dict.fromkeys(kernels)), None)
+        compile_ahead(lambda kernel: kernel.compile(self.target), kernels)
 
     def compile_for(self, shapes: Iterable[Shape], variants: Iterable[Variant]) -> None:
         shapes = list(shapes)

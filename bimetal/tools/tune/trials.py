@@ -2,16 +2,20 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from bimetal.backends.targets import Target
 from bimetal.ops.gemm.dense import gemm
 from bimetal.tiles.config import Shape, TileConfig
 from bimetal.tiles.loops.loop import Loop
 from bimetal.tiles.selection import candidate_builds, default_loop, select_tile, useful_splits, with_split
+from bimetal.tools.output import progress
 from bimetal.tools.timing.contest import ROUNDS, Contest, rest_for
 from bimetal.tools.timing.operands import Operand, cold_copies, random_tokens, random_weight, relative_error
 from bimetal.tools.timing.rig import Rig
@@ -45,12 +49,12 @@ class Trial:
         return 100 * (self.untuned.us / self.best.us - 1)
 
 
-def builds_to_try(rig: Rig, mode: str) -> list[Loop]:
+def _builds_to_try(rig: Rig, mode: str) -> list[Loop]:
     return list(candidate_builds(rig.variant(mode), rig.target, default_loop(rig.target)))
 
 
 def _tiles_to_try(rig: Rig, mode: str, shape: Shape, bands: Sequence[int]) -> Iterator[TileConfig]:
-    for build in builds_to_try(rig, mode):
+    for build in _builds_to_try(rig, mode):
         for split_k in useful_splits(build, shape):
             yield (tile := with_split(build, split_k).tile)
             if shape.m > tile.m and split_k == 1:
@@ -91,10 +95,23 @@ def _try_shape(
     return Trial(mode, shape, list(timings.values()), timings[str(untuned)], best)
 
 
-def try_weight(
-    rig: Rig, mode: str, n: int, k: int, tokens: Sequence[int], bands: Sequence[int], spaced: bool
+def run_trials(
+    rig: Rig, todo: dict[tuple[str, int, int], list[int]], bands: Sequence[int], spaced: bool
 ) -> Iterator[Trial]:
-    weight = random_weight(rig, mode, n, k)
-    copies = cold_copies(weight.q)
-    for m in tokens:
-        yield _try_shape(rig, mode, m, weight, copies, bands, spaced)
+    """`todo` has the token counts for each mode, N and K."""
+    modes, held = dict.fromkeys(mode for mode, _, _ in todo), None
+    rig.compile_ahead(build.kernel for mode in modes for build in _builds_to_try(rig, mode))
+    for key, m in progress([(key, m) for key, tokens in todo.items() for m in tokens], "tuning"):
+        if key != held:
+            held, weight = key, random_weight(rig, *key)
+            copies = cold_copies(weight.q)
+        yield _try_shape(rig, key[0], m, weight, copies, bands, spaced)
+
+
+def dump(path: Path, target: Target, trial: Trial, spaced: bool) -> None:
+    """Appends a JSON line for each timing, which fit.py reads."""
+    context = {"arch": target.name, "processors": target.processors, "mode": trial.mode, "spaced": spaced}
+    with path.open("a", encoding="utf-8") as file:
+        for timing in trial.timings:
+            row = context | trial.shape._asdict() | dataclasses.asdict(timing) | {"untuned": timing is trial.untuned}
+            print(json.dumps(row), file=file)

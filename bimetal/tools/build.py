@@ -1,16 +1,36 @@
-"""`bimetal build --report`: what each AMD tile takes of a compute unit, as a Markdown table."""
+"""Compiles ahead of time: into a bundle, or for a table of what each AMD tile takes of a compute unit."""
 
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from bimetal.backends.amd.hsaco import KernelInfo, read_code_object
+from bimetal.backends.jit.bundle import MANIFEST, Bundle
+from bimetal.backends.jit.compiler import find_compiler
 from bimetal.backends.jit.parallel import compile_each
 from bimetal.backends.targets import KIB, Target
+from bimetal.ops.core.op import all_kernels
 from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.tiles.loops.loop import Loop
 from bimetal.tiles.rounding import round_up
 from bimetal.tools.output import table
 
 _SIMDS = 4  # in a CDNA compute unit, and in an RDNA workgroup processor
+
+
+def build_bundle(folder: Path, targets: Sequence[Target], modes: Collection[str], jobs: int | None) -> None:
+    # Whatever can be refused is refused before the compiles, which take minutes.
+    compilers = {target: find_compiler(target.name).version for target in targets}
+    bundle = Bundle.read(folder) if (folder / MANIFEST).exists() else Bundle(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    for target in targets:
+        kernels = all_kernels(target, modes)
+        print(f"{target.name}: {len(kernels)} kernels, with {compilers[target]}", flush=True)
+        images = compile_each(lambda job: job[0].compile(job[1]), [(kernel, target) for kernel in kernels], jobs)
+        for kernel, image in zip(kernels, images, strict=True):
+            bundle.add(target, *kernel.identity(target), image, compilers[target])
+        bundle.save()
+    print(f"The bundle has {len(bundle.entries)} kernels for {', '.join(bundle.architectures)}.")
+    print(f"To use it, set BIMETAL_BUNDLE={folder.absolute()}")
 
 
 def resident_blocks(build: Loop, registers: int) -> int:
