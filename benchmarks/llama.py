@@ -7,15 +7,15 @@ Every scheme and case has a process of its own. They compile together, and are t
 import argparse
 import importlib.util
 import json
+import multiprocessing
 import os
-import queue
 import re
-import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 from typing import Any
+
+from llama_worker import work
 
 OURS, TORCHAO = ["int8", "fp8", "fp8_block"], ["torchao_int8", "torchao_fp8"]
 
@@ -31,13 +31,8 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     schemes = ["bf16", *OURS, *(TORCHAO if importlib.util.find_spec("torchao") else [])]
     add("--schemes", nargs="+", choices=["bf16", *OURS, *TORCHAO], default=schemes, help="what the layers are")
-    add(
-        "--cases",
-        nargs="+",
-        type=case,
-        default=["decode:1", "decode:32", "prefill:4096", "whole"],
-        help="'whole' is not timed: it checks that a two-layer model of ours compiles as one graph",
-    )
+    cases = ["decode:1", "decode:32", "prefill:4096", "whole"]
+    add("--cases", nargs="+", type=case, default=cases, help="'whole' only checks that a model compiles as one graph")
     add("--layers", type=int, default=32, help="decoder layers")
     add("--context", type=int, default=512, help="tokens in each sequence's KV cache when decoding")
     add("--steps", type=int, default=32, help="decode steps in a round")
@@ -54,42 +49,25 @@ def parse_arguments() -> argparse.Namespace:
 class Worker:
     def __init__(self, settings: dict[str, Any], scheme: str, case: str) -> None:
         self.name, self.facts = f"{case:13} {scheme:13}", {"scheme": scheme, "case": case}
-        command = [sys.executable, Path(__file__).with_name("llama_worker.py"), json.dumps(settings | self.facts)]
-        # The processes already fill the cores, so a pool of compilers for each would only slow them.
-        environment = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"} | dict(os.environ)
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
-        )
-        self._reports: queue.Queue[dict[str, Any]] = queue.Queue()
-        threading.Thread(target=self._read, daemon=True).start()
-
-    def _read(self) -> None:
-        log = []
-        for line in self._process.stdout or ():
-            if line.startswith("@{"):
-                self._reports.put(json.loads(line[1:]))
-            else:
-                log.append(line)
-        self._reports.put({"error": "".join(log)[-1500:].strip() or "the process ended without a word"})
+        self.pipe, its_end = multiprocessing.Pipe()
+        job = argparse.Namespace(**settings, **self.facts)
+        self.process = multiprocessing.get_context("spawn").Process(target=work, args=(job, its_end))
+        self.process.start()
 
     def hear(self, seconds: float) -> bool:
         """Adds the next report to `facts`, and says whether it was good."""
         try:
-            self.facts |= self._reports.get(timeout=max(seconds, 0))
-        except queue.Empty:
-            self.facts["error"] = "out of time"
+            self.facts |= self.pipe.recv() if self.pipe.poll(max(seconds, 0)) else {"error": "out of time"}
+        except (EOFError, ConnectionError):
+            self.facts["error"] = "the process ended without a word"
         if "error" in self.facts:
             print(f"{self.name} FAILED: {self.facts['error']}", flush=True)
             self.stop()
         return "error" not in self.facts
 
-    def start_timing(self) -> None:
-        if self._process.poll() is None:
-            print(file=self._process.stdin, flush=True)
-
     def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        self.process.kill()
+        self.process.join()
 
 
 def run(arguments: argparse.Namespace, settings: dict[str, Any], workers: list[Worker]) -> None:
@@ -116,7 +94,8 @@ def run(arguments: argparse.Namespace, settings: dict[str, Any], workers: list[W
         print(f"\n{facts['device']}; {versions}; {arguments.layers} layers, context {arguments.context}", flush=True)
     bf16_ms = {}
     for worker in ready:
-        worker.start_timing()
+        if worker.process.is_alive():
+            worker.pipe.send("your turn")
         if worker.hear(arguments.compile_seconds):
             facts = worker.facts
             if facts["scheme"] == "bf16":
@@ -132,6 +111,8 @@ def main() -> int:
     settings = {name: getattr(arguments, name) for name in ("size", "layers", "context", "steps", "rounds")}
     schemes = sorted(arguments.schemes, key=lambda scheme: scheme != "bf16")
     jobs = [(scheme, case) for scheme in schemes for case in arguments.cases if case != "whole" or scheme in OURS]
+    # The processes already fill the cores, so a pool of compilers for each would only slow them.
+    os.environ.update({"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"} | dict(os.environ))
     workers = [Worker(settings, *job) for job in jobs]
     try:
         run(arguments, settings, workers)

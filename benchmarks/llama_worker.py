@@ -1,12 +1,12 @@
 """One process of llama.py: compiles one scheme and case, waits for its turn, and times it."""
 
 import gc
-import json
 import statistics
-import sys
 import time
+import traceback
 from argparse import Namespace
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -100,17 +100,12 @@ def check_whole_model(job: Namespace) -> float:
     return distance(results[1], results[0])
 
 
-def report(**facts: object) -> None:
-    print(f"\n@{json.dumps(facts)}", flush=True)
-
-
 @torch.no_grad()
-def main(job: Namespace) -> None:
-    device = torch.cuda.get_device_name() if ON_GPU else "cpu"
-    versions = {module.__name__: module.__version__ for module in (bimetal, torch, transformers)}
+def _work(job: Namespace, pipe: Connection) -> dict[str, Any]:
+    facts = {module.__name__: str(module.__version__) for module in (bimetal, torch, transformers)}
+    facts["device"] = torch.cuda.get_device_name() if ON_GPU else "cpu"
     if job.case == "whole":
-        report(device=device, **versions, from_eager=check_whole_model(job))
-        return
+        return facts | {"from_eager": check_whole_model(job)}
     backends = attention_backends() if ON_GPU and job.case.startswith("prefill") else None
     compiled = torch.compile(run_layer, fullgraph=True, dynamic=False, options=bimetal.compile_options())
     with sdpa_kernel(backends or [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH], set_priority=True):
@@ -118,10 +113,13 @@ def main(job: Namespace) -> None:
         from_eager = distance(*(make_steps(job, FEW_LAYERS, FEW_WORDS).step(run) for run in (compiled, run_layer)))
         gc.collect()
         torch.cuda.empty_cache()
-        report(device=device, **versions, from_eager=from_eager, attention=backends and backends[0].name)
-        if sys.stdin.readline():
-            report(**measure(job, compiled), graphs=torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        pipe.send(facts | {"from_eager": from_eager, "attention": backends and backends[0].name})
+        pipe.recv()
+        return measure(job, compiled) | {"graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
 
 
-if __name__ == "__main__":
-    main(Namespace(**json.loads(sys.argv[1])))
+def work(job: Namespace, pipe: Connection) -> None:
+    try:
+        pipe.send(_work(job, pipe))
+    except Exception:
+        pipe.send({"error": traceback.format_exc()[-1500:]})

@@ -41,22 +41,6 @@ class Clang:
             return (folder / "hsaco").read_bytes()
 
 
-def _find_clang() -> Clang:
-    in_rocm = [str(root / "llvm/bin/clang") for root in rocm_roots()]
-    for name in (*(f"clang-{major}" for major in _CLANG_RELEASES), *in_rocm, "clang"):
-        if program := shutil.which(name):
-            return Clang(program)
-    raise BackendError("clang was not found")
-
-
-def _find_hiprtc(target_name: str, library: Path | None = None) -> Hiprtc:
-    if (library := library or find_hiprtc()) is None:
-        raise BackendError("hiprtc was not found")
-    hiprtc = Hiprtc(library)
-    hiprtc.require_support(target_name)
-    return hiprtc
-
-
 def find_amd_compiler(target_name: str) -> Clang | Hiprtc:
     """The one that BIMETAL_AMD_COMPILER names, else hiprtc if it knows the target, else clang."""
     if choice := os.environ.get("BIMETAL_AMD_COMPILER"):
@@ -77,12 +61,15 @@ def find_amd_compiler(target_name: str) -> Clang | Hiprtc:
 
 
 def _chosen(choice: str, target_name: str) -> Clang | Hiprtc:
-    if choice == "hiprtc":
-        return _find_hiprtc(target_name)
-    if choice == "clang":
-        return _find_clang()
-    if (path := Path(choice).expanduser()).name.startswith("libhiprtc"):
-        return _find_hiprtc(target_name, path.absolute())
-    if program := shutil.which(str(path)):
+    path = Path(choice).expanduser()
+    if choice == "hiprtc" or path.name.startswith("libhiprtc"):
+        if (library := find_hiprtc() if choice == "hiprtc" else path.absolute()) is None:
+            raise BackendError("hiprtc was not found")
+        (hiprtc := Hiprtc(library)).require_support(target_name)
+        return hiprtc
+    in_rocm = [str(root / "llvm/bin/clang") for root in rocm_roots()]
+    clangs = [*(f"clang-{major}" for major in _CLANG_RELEASES), *in_rocm, "clang"]
+    if program := next(filter(None, map(shutil.which, clangs if choice == "clang" else [str(path)])), None):
         return Clang(str(Path(program).absolute()))
-    raise BackendError("it must be hiprtc, clang, a clang program or the path of a libhiprtc.so")
+    needed = "it must be hiprtc, clang, a clang program or the path of a libhiprtc.so"
+    raise BackendError("clang was not found" if choice == "clang" else needed)

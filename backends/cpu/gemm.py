@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .numbers import round_to
-
 _WEIGHT_ELEMENTS_AT_ONCE = 1 << 24  # bounds the float64 copy
 
 
@@ -23,42 +21,23 @@ def _sums(a: Tensor, b: Tensor, b_scale: Tensor | None = None, block: int = 1) -
     return torch.cat(parts, -1)
 
 
-@torch.no_grad()
-def gemm(
-    a: Tensor,
-    b: Tensor,
-    a_scale: Tensor,
-    b_scale: Tensor,
-    *,
-    block: int | None,
-    a_zero_point: Tensor | None,
-    alpha: float,
-    bias: Tensor | None,
-    beta: float,
-    previous: Tensor | None,
-    activation: str | None,
-    out_scale: Tensor | None,
-    out_dtype: torch.dtype,
-) -> Tensor:
-    """Every tensor has three dimensions, any of which may be 1: batch, rows of `a` or `b`, and K or its groups."""
-    tokens = a.double() if a_zero_point is None else a.double() - a_zero_point
+def product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, zero_point: Tensor | None, block: int) -> Tensor:
+    """Every tensor has three dimensions, any of which may be 1: batch, rows of `a` or `b`, and K or its groups.
+
+    `block` is the side of a block of scales, or 0.
+    """
+    tokens = a.double() if zero_point is None else a.double() - zero_point
     if block:
-        y = _sums(tokens * a_scale.repeat_interleave(block, 2)[..., : a.shape[2]], b, b_scale, block)
-    else:
-        y = _sums(tokens, b) * a_scale.float() * b_scale.float().mT
-    y *= alpha
-    if bias is not None:
-        y += bias.float().mT
-    if previous is not None:
-        y += previous.float() * beta
-    if activation == "gelu":
-        # The tanh form, written so that it does not cancel for negative y.
-        y *= torch.sigmoid((8 / torch.pi) ** 0.5 * (y + 0.044715 * y**3))
-    elif activation == "silu":
-        y = functional.silu(y)
-    elif activation == "relu":
-        y = y.masked_fill(y < 0, 0)
-    return round_to(y if out_scale is None else y * out_scale.float(), out_dtype)
+        return _sums(tokens * a_scale.repeat_interleave(block, 2)[..., : a.shape[2]], b, b_scale, block)
+    return _sums(tokens, b) * a_scale.float() * b_scale.float().mT
+
+
+def activate(y: Tensor, activation: str | None) -> Tensor:
+    if activation == "gelu":  # the tanh form, written so that it does not cancel for negative y
+        return y * torch.sigmoid((8 / torch.pi) ** 0.5 * (y + 0.044715 * y**3))
+    if activation == "silu":
+        return functional.silu(y)
+    return y.masked_fill(y < 0, 0) if activation == "relu" else y
 
 
 def unshuffle(weight: Tensor, group_rows: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from bimetal.checkpoints.files import StoredTensors
 from bimetal.formats import GROUP
 from bimetal.nn.scheme import SCHEMES, Scheme
-from bimetal.ops.core.checks import one_of
+from bimetal.ops.core.refusals import one_of
 
 _VERSION = "0.21.0"  # of the library whose format is written
 _TYPES = {"int": torch.int8, "float": torch.float8_e4m3fn}

@@ -14,7 +14,8 @@ from bimetal.checkpoints.fp8 import Fp8
 from bimetal.checkpoints.skeleton import build_skeleton, names_in_model, require_transformers
 from bimetal.formats import FLOAT_TYPES
 from bimetal.nn.scheme import Scheme
-from bimetal.ops.core.checks import check_dtype, one_of
+from bimetal.ops.core.checks import check_dtype
+from bimetal.ops.core.refusals import one_of
 
 _Method = CompressedTensors | Fp8 | Scheme  # a Scheme for a checkpoint that is still to be quantized
 _METHODS: dict[str, type[CompressedTensors | Fp8]] = {"compressed-tensors": CompressedTensors, "fp8": Fp8}

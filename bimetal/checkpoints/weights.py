@@ -12,7 +12,7 @@ from bimetal.checkpoints.files import StoredTensors
 from bimetal.formats import FLOAT_TYPES
 from bimetal.nn.linear import Linear
 from bimetal.nn.scheme import Scheme
-from bimetal.ops.core.checks import one_of, shape_error
+from bimetal.ops.core.refusals import one_of, shape_error
 
 _ZERO_POINT_TYPES = (torch.int8, torch.int32)
 

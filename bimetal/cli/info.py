@@ -15,13 +15,8 @@ from bimetal.backends.targets import AMD_TARGETS
 from bimetal.tiles.tables import SHIPPED, tables_for
 from bimetal.tools.bench.results import installed_version
 
-_EXTRAS = {
-    "cuda-bindings": "nvidia",
-    "hip-python": "amd",
-    "transformers": "models",
-    "safetensors": "models",
-    "matplotlib": "bench",
-}
+_EXTRAS = {"cuda-bindings": "nvidia", "hip-python": "amd", "transformers": "models", "safetensors": "models"}
+_EXTRAS |= {"matplotlib": "bench"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,10 +49,8 @@ def _devices() -> Iterator[tuple[str, str]]:
         yield f"cuda:{index}", _attempt(_describe_gpu, index)
     if not count:
         has_gpu_build = torch.version.cuda or torch.version.hip
-        yield (
-            "GPU",
-            "none; " + ("check the driver" if has_gpu_build else "using one needs torch built for CUDA or ROCm"),
-        )
+        advice = "check the driver" if has_gpu_build else "using one needs torch built for CUDA or ROCm"
+        yield "GPU", f"none; {advice}"
     yield "cpu", "backend cpu: the same numerics in plain torch"
 
 

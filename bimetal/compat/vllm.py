@@ -6,8 +6,8 @@ from torch import Tensor
 from bimetal.backends.cpu.numbers import LARGEST
 from bimetal.backends.selector import find_gpu
 from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, GROUP
-from bimetal.ops.core.checks import check_dtype, check_tensor, shape_error
-from bimetal.ops.core.refusals import calling
+from bimetal.ops.core.checks import check_dtype, check_tensor
+from bimetal.ops.core.refusals import calling, shape_error
 from bimetal.ops.gemm.dense import gemm
 from bimetal.ops.quantize.scaled import quantize, quantize_asymmetric
 from bimetal.ops.quantize.zero_point import quantize_with_zero_point

@@ -9,7 +9,8 @@ from torch import Tensor
 from bimetal.formats import FLOAT_TYPES
 from bimetal.nn.no_gradient import refusing_backward
 from bimetal.nn.scheme import Scheme
-from bimetal.ops.core.checks import check_dtype, check_integer, check_tensor, one_of, shape_error
+from bimetal.ops.core.checks import check_dtype, check_integer, check_tensor
+from bimetal.ops.core.refusals import one_of, shape_error
 from bimetal.ops.gemm.dense import gemm
 from bimetal.ops.quantize.scaled import quantize, quantize_asymmetric
 from bimetal.ops.quantize.zero_point import quantize_with_zero_point

@@ -6,7 +6,8 @@ import torch
 
 from bimetal.backends.selector import find_gpu
 from bimetal.formats import Format
-from bimetal.ops.core.checks import check_dtype, one_of
+from bimetal.ops.core.checks import check_dtype
+from bimetal.ops.core.refusals import one_of
 
 _INPUTS_FOR_WEIGHTS = {
     "channel": ("token", "tensor", "static"),

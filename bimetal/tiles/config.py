@@ -16,20 +16,9 @@ MODES = ("int8", "fp8", "fp8_fast", "fp8_block")
 
 Summation = Literal["plain", "zero_point", "promoted", "block"]
 
-_RANGES = {
-    "m": (16, 256),
-    "n": (16, 256),
-    "k": (64, 1024),
-    "warps_m": (1, 8),
-    "warps_n": (1, 8),
-    "stages": (1, 32),
-    "teams": (1, 2),
-    "cluster_m": (1, 2),
-    "cluster_n": (1, 2),
-    "store_buffers": (0, 4),
-    "split_k": (1, 32),
-    "band": (1, 1024),
-}
+_RANGES = {"m": (16, 256), "n": (16, 256), "k": (64, 1024), "warps_m": (1, 8), "warps_n": (1, 8), "stages": (1, 32)}
+_RANGES |= {"teams": (1, 2), "cluster_m": (1, 2), "cluster_n": (1, 2), "store_buffers": (0, 4)}
+_RANGES |= {"split_k": (1, 32), "band": (1, 1024)}
 
 
 class Shape(NamedTuple):

@@ -6,12 +6,14 @@ import re
 import pytest
 import torch
 
+import bimetal
 from bimetal.backends.jit import sources
+from bimetal.backends.jit.kernels import load_kernel
+from bimetal.backends.jit.module import Function
 from bimetal.cli import main
 from bimetal.ops.core.op import all_kernels
 from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.tools import check
-from tests import emulator
 from tests.emulated_gpu import amd_compiler, emulated_gpu, plain_cpu
 
 
@@ -23,21 +25,40 @@ def checked_gpu(name, monkeypatch, *, fresh=False):
         yield gpu
 
 
+@pytest.fixture
+def launched(monkeypatch):
+    """The functions that have been launched."""
+    functions, prepare = set(), Function.prepare
+
+    def noting(function, *rest):
+        launch = prepare(function, *rest)
+        return lambda stream: (functions.add(id(function)), launch(stream))
+
+    monkeypatch.setattr(Function, "prepare", noting)
+    bimetal.reload_configs()
+    yield functions
+    bimetal.reload_configs()
+
+
+def never_launched(gpu, launched):
+    return [kernel for kernel in all_kernels(gpu.target) if id(load_kernel(kernel, gpu)) not in launched]
+
+
 @pytest.mark.parametrize("name", ["gfx942", "gfx1100"])
-def test_it_passes_and_launches_every_kind_of_kernel(name, monkeypatch, capsys):
+def test_it_passes_and_launches_every_kernel(name, launched, monkeypatch, capsys):
     with checked_gpu(name, monkeypatch) as gpu:
-        emulator.take_launches()
         status = main(["check"])
     report = capsys.readouterr().out
     assert status == 0, report
     assert f"({name}, {gpu.target.processors} processors)" in report
     assert sum(map(int, re.findall(r"ok +tiles.*: (\d+) of", report))) == len(gemm_builds(gpu.target))
-    assert {launch.symbol for launch in emulator.take_launches()} >= {k.name for k in all_kernels(gpu.target)}
+    assert never_launched(gpu, launched) == []
 
 
 @pytest.mark.needs("hardware")
-def test_it_passes_on_hardware(backend, capsys):
+def test_it_passes_on_hardware(backend, launched, capsys):
     assert main(["check", "--device", str(backend.device)]) == 0, capsys.readouterr().out
+    assert never_launched(backend.gpu, launched) == []
 
 
 @pytest.mark.parametrize(

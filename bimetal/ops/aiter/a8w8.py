@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,23 +11,14 @@ from bimetal.backends.selector import find_gpu
 from bimetal.formats import FLOAT_TYPES, Format
 from bimetal.ops.aiter.launch import plan_object
 from bimetal.ops.core.cases import ROUNDING, Case, Inputs, check_cases
-from bimetal.ops.core.checks import check_integer, check_tensor, one_of, shape_error
+from bimetal.ops.core.checks import check_integer, check_tensor
 from bimetal.ops.core.op import declare
 from bimetal.ops.core.plans import Plan
-from bimetal.ops.core.refusals import calling
+from bimetal.ops.core.refusals import calling, one_of, shape_error
 from bimetal.ops.gemm.problem import Operands, Options, check_k
 from bimetal.ops.gemm.shuffle import needing_layout, shuffle_weight
 from bimetal.ops.gemm.shuffled import plan_shuffled
 from bimetal.tiles.aiter import MAX_SPLIT_K, WEIGHT_LAYOUT, AiterCall, select_object
-
-
-class _Tensors(NamedTuple):
-    A: Tensor
-    B: Tensor
-    A_scale: Tensor
-    B_scale: Tensor
-    out: Tensor
-    bias: Tensor | None
 
 
 @declare(writes=["out"], converts={"B": needing_layout("B", WEIGHT_LAYOUT)})
@@ -62,8 +53,8 @@ def gemm_a8w8_asm(
         splitK: log2 of the slices that an object cuts K into. Our kernel's result does not depend on its slices.
     """
     sizes = {"sub_m": sub_m, "sub_n": sub_n, "pad_a": pad_a, "pad_b": pad_b, "pad_c": pad_c, "splitK": splitK}
-    _check(tensors := _Tensors(A, B, A_scale, B_scale, out, bias), sizes)
-    gpu, call = find_gpu(A.device), _describe(tensors, sub_m, sub_n, splitK)
+    _check(A, B, out, {"A_scale": A_scale, "B_scale": B_scale, "bias": bias}, sizes)
+    gpu, call = find_gpu(A.device), _describe(A, B, out, (A_scale, B_scale, bias), (sub_m, sub_n, splitK))
     if gpu and (gemm := select_object(call, gpu.target).gemm):
         return plan_object(gemm, call, gpu)
     options = Options(shuffle_rows=WEIGHT_LAYOUT[0])
@@ -71,23 +62,22 @@ def gemm_a8w8_asm(
     return lambda a, b, a_scale, b_scale, out, bias: plan(*Operands(a, b, a_scale, b_scale, bias, out))
 
 
-def _check(tensors: _Tensors, sizes: dict[str, int]) -> None:
+def _check(a: Tensor, b: Tensor, out: Tensor, vectors: dict[str, Any], sizes: dict[str, int]) -> None:
     for name, value in sizes.items():
         check_integer(name, value, int(name.startswith("sub_")), MAX_SPLIT_K if name == "splitK" else None)
-    if (a := check_tensor("A", tensors.A, [torch.int8])).dim() != 2:
+    if check_tensor("A", a, [torch.int8]).dim() != 2:
         raise shape_error("A", a, "[M, K]")
     (m, k), beside = a.shape, ("A", a)
     check_k(k, Format(torch.int8))
-    b = check_tensor("B", tensors.B, [torch.int8], beside)
-    if b.dim() != 2 or b.shape[1] != k + sizes["pad_b"]:
+    if check_tensor("B", b, [torch.int8], beside).dim() != 2 or b.shape[1] != k + sizes["pad_b"]:
         raise shape_error("B", b, f"[N, K + pad_b], which is [N, {k} + {sizes['pad_b']}]")
     n = len(b)
-    if (out := check_tensor("out", tensors.out, FLOAT_TYPES, beside)).shape != (m, n):
+    if check_tensor("out", out, FLOAT_TYPES, beside).shape != (m, n):
         raise shape_error("out", out, str([m, n]))
 
     shapes = {"A_scale": [(m, 1), (m,)], "B_scale": [(1, n), (n, 1), (n,)], "bias": [(1, n), (n,)]}
     for name, allowed in shapes.items():
-        vector, is_scale = getattr(tensors, name), name != "bias"
+        vector, is_scale = vectors[name], name != "bias"
         if is_scale or vector is not None:
             check_tensor(name, vector, FLOAT_TYPES, beside)
             if vector.shape not in allowed and not (is_scale and vector.numel() == 1):
@@ -103,8 +93,7 @@ def _check(tensors: _Tensors, sizes: dict[str, int]) -> None:
             )
 
 
-def _describe(tensors: _Tensors, sub_m: int, sub_n: int, split_k: int) -> AiterCall:
-    a, b, a_scale, b_scale, out, bias = tensors
+def _describe(a: Tensor, b: Tensor, out: Tensor, vectors: tuple[Any, ...], tiling: tuple[int, int, int]) -> AiterCall:
     (m, k), n = a.shape, len(b)
     lda, ldc = (matrix.stride(0) if m > 1 else matrix.shape[1] for matrix in (a, out))
     row_bytes = (lda, b.shape[1], ldc * out.itemsize)
@@ -112,9 +101,9 @@ def _describe(tensors: _Tensors, sub_m: int, sub_n: int, split_k: int) -> AiterC
     is_aligned = all(offset % 16 == 0 for offset in (*row_bytes, a.data_ptr(), b.data_ptr(), out.data_ptr()))
     has_plain_vectors = all(
         vector is None or (vector.dtype == torch.float32 and vector.numel() == length and vector.is_contiguous())
-        for vector, length in ((a_scale, m), (b_scale, n), (bias, n))
+        for vector, length in zip(vectors, (m, n, n), strict=True)
     )
-    return AiterCall(m, n, k, row_bytes, sub_m, sub_n, split_k, out.dtype, is_dense and is_aligned, has_plain_vectors)
+    return AiterCall(m, n, k, row_bytes, *tiling, out.dtype, is_dense and is_aligned, has_plain_vectors)
 
 
 @check_cases

@@ -13,10 +13,11 @@ from bimetal.backends.jit.kernels import Kernel, load_kernel
 from bimetal.backends.selector import find_gpu
 from bimetal.formats import FLOAT_TYPES
 from bimetal.ops.core.cases import Case, Inputs, check_cases
-from bimetal.ops.core.checks import MAX_EXTENT, check_integer, check_tensor, merged_strides, shape_error
+from bimetal.ops.core.checks import MAX_EXTENT, check_integer, check_tensor, merged_strides
 from bimetal.ops.core.launcher import Launcher
 from bimetal.ops.core.op import declare
 from bimetal.ops.core.plans import Plan
+from bimetal.ops.core.refusals import shape_error
 from bimetal.tiles.rounding import ceil_div
 
 _LENGTHS = ("seq_lens_encoder", "seq_lens_decoder", "seq_lens_this_time", "cu_seq_q")
@@ -107,7 +108,6 @@ def _launcher(gpu: Gpu, tensors: dict[str, Tensor], head_num: int, head_dim: int
     sizes = (rows, 1, head_num * head_dim)
     if any(merged_strides(result, sizes) is None for result in results.values()):
         sizes = (rows, head_num, head_dim)
-        results = {name: result.view(sizes) for name, result in results.items()}
     for unit_bytes in _KERNELS:
         strides = {name: found for name in results if (found := _in_units(results[name], sizes, unit_bytes))}
         if len(strides) == len(results):

@@ -12,10 +12,11 @@ from bimetal.backends.gpu import Geometry
 from bimetal.backends.jit.kernels import Kernel, load_kernel
 from bimetal.backends.selector import find_gpu
 from bimetal.ops.core.cases import Case, Inputs, check_cases
-from bimetal.ops.core.checks import MAX_EXTENT, check_integer, check_tensor, one_of, shape_error
+from bimetal.ops.core.checks import MAX_EXTENT, check_integer, check_tensor
 from bimetal.ops.core.launcher import Launcher
 from bimetal.ops.core.op import declare
 from bimetal.ops.core.plans import Plan
+from bimetal.ops.core.refusals import one_of, shape_error
 from bimetal.tiles.rounding import ceil_div
 
 _KERNEL = Kernel("attention/rng_state", "RngStateArgs")

@@ -10,10 +10,11 @@ from bimetal.backends.gpu import Geometry
 from bimetal.backends.jit.kernels import Kernel, load_kernel
 from bimetal.backends.selector import find_gpu
 from bimetal.ops.core.cases import Case, check_cases
-from bimetal.ops.core.checks import MAX_EXTENT, check_tensor, merged_strides, shape_error
+from bimetal.ops.core.checks import MAX_EXTENT, check_tensor, merged_strides
 from bimetal.ops.core.launcher import Launcher
 from bimetal.ops.core.op import declare, needs_dispatcher
 from bimetal.ops.core.plans import Plan
+from bimetal.ops.core.refusals import shape_error
 
 _KERNEL, _THREADS = Kernel("attention/count_segments", "SegmentCountArgs"), 256
 
@@ -33,7 +34,7 @@ def num_segments_on_device(cu_seqlens: Tensor) -> Plan[Tensor]:
         raise shape_error("cu_seqlens", cu_seqlens, f"at most {MAX_EXTENT} elements in all")
     if (gpu := find_gpu(cu_seqlens.device)) is None:
         return count_segments
-    if (strides := merged_strides(cu_seqlens, (length,)) if length else (0,)) is None:
+    if (strides := merged_strides(cu_seqlens, (length,))) is None:
         return lambda cu_seqlens: num_segments_on_device(cu_seqlens.contiguous())
     args, count = _KERNEL.new_args(), {"count": gpu.allocator((), torch.int32)}
     args.length, args.cu_seqlens.stride = length, strides[0]

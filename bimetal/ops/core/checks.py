@@ -1,6 +1,6 @@
 """Argument checks. Each error names the argument, what was given and what is needed."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from numbers import Real
 
 import torch
@@ -8,16 +8,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from bimetal.backends.gpu import MAX_LAUNCH_THREADS, Gpu
-from bimetal.backends.kernel_args import dtype_name
-from bimetal.ops.core.refusals import refusal
+from bimetal.ops.core.refusals import one_of, refusal, shape_error
 
 MAX_EXTENT = 2**31 - 2**16  # kernels count rows and columns in 32 bits, and may step a little past the end
-
-
-def one_of(options: Iterable[object]) -> str:
-    names = [dtype_name(option) if isinstance(option, torch.dtype) else str(option) for option in options]
-    *others, last = dict.fromkeys(names)
-    return f"{', '.join(others)} or {last}" if others else last
 
 
 def check_dtype(name: str, dtype: object, allowed: Collection[torch.dtype], of: str = "") -> None:
@@ -58,10 +51,6 @@ def check_integer(name: str, value: object, least: int, most: int | None = None)
         raise refusal(ValueError, name, f" is {value}; it must be {needed}")
 
 
-def shape_error(name: str, tensor: Tensor, *needed: str) -> Exception:
-    return refusal(ValueError, name, f" has shape {list(tensor.shape)}; it must be ", *needed)
-
-
 def check_launch_size(name: str, shape: Sequence[int], threads: int) -> None:
     if threads > MAX_LAUNCH_THREADS:
         raise refusal(ValueError, name, f" has shape {list(shape)}, too large for one launch; split it")
@@ -74,18 +63,8 @@ def check_fp8_kind(name: str, dtype: torch.dtype, gpu: Gpu | None) -> None:
 
 
 def merged_strides(tensor: Tensor, sizes: Sequence[int]) -> tuple[int, ...] | None:
-    """The strides of `tensor.view(sizes)`, or None if there is no such view. A size of 1 gets stride 0.
-
-    `sizes` may merge adjacent dimensions, and add or drop those of size 1.
-    """
-    dimensions = [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size != 1]
-    strides = []
-    for wanted in reversed(sizes):
-        size, stride = dimensions.pop() if wanted != 1 else (1, 0)
-        while size != wanted:
-            outer_size, outer_stride = dimensions.pop()
-            if outer_stride != size * stride:
-                return None
-            size *= outer_size
-        strides.append(stride)
-    return tuple(reversed(strides))
+    """The strides of `tensor.view(sizes)`, or None if there is no such view. A size of 1 gets stride 0."""
+    try:
+        return tuple(stride * (size != 1) for size, stride in zip(sizes, tensor.view(sizes).stride(), strict=True))
+    except RuntimeError:
+        return None

@@ -6,6 +6,7 @@
 - An op may not return an argument. One that only writes returns nothing, and a result that is an argument is empty.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from inspect import Parameter
@@ -70,35 +71,28 @@ def define_op(
     twins = {each.name.removesuffix("_value"): each.name for each in parameters if each.name not in names}
 
     def register(name: str, parameters: list[Parameter], fake: Callable[..., Any] | None, writes: Sequence[str]) -> Any:
-        instead_of_none = {
-            each.name: f"defaults[{each.name!r}]"
-            for each in parameters
-            if each.default is None and each.name in defaults
-        }
         values = {each.name: each.name for each in parameters if each.name in names}
-        values |= {name: f"{other} if {name} is None else {name}" for name, other in (instead_of_none | twins).items()}
+        emptied = [each.name for each in parameters if each.default is None and each.name in defaults]
+        instead_of_none = {name: f"defaults[{name!r}]" for name in emptied} | twins
+        values |= {name: f"{other} if {name} is None else {name}" for name, other in instead_of_none.items()}
         body = f"result = function({listed(f'{name}={value}' for name, value in values.items())})"
         if echoes:  # a copy would cost a launch
             body += f"; return result if {echoes} is None else (*result[:-1], {echoes}.new_empty(0))"
         elif fake:
             body += "; return result"
         op = _define(name, parameters, fake and result, writes, tags=torch.Tag.pt2_compliant_tag)
-        real, faked = (
-            generate(name, parameters, body, function=each, defaults=defaults)
-            for each in (function, fake or (lambda **_: None))
-        )
-        _library.impl(name, real, "CompositeExplicitAutograd")
+        implementing = functools.partial(generate, name, parameters, body, defaults=defaults)
+        _library.impl(name, implementing(function=function), "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # results carry no gradient
-        torch.library.register_fake(op, faked, lib=_library)
+        torch.library.register_fake(op, implementing(function=fake or (lambda **_: None)), lib=_library)
         return op
 
     out_op = None
     if any(each.name == "out" and each.default is None for each in declared):
         out = Parameter("out", Parameter.POSITIONAL_OR_KEYWORD, annotation=Tensor)
         parameters = [each for each in parameters if each.name != "out"]
-        out_op = register(
-            f"{name}_out", [out, *(each for each in parameters if each.name != "out_dtype")], None, writes
-        )
+        others = [each for each in parameters if each.name != "out_dtype"]
+        out_op = register(f"{name}_out", [out, *others], None, writes)
         writes = [written for written in writes if written != "out"]
     op = register(name, parameters, fake, writes)
 

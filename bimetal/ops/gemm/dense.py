@@ -11,7 +11,7 @@ from bimetal.ops.core.plans import Plan
 from bimetal.ops.gemm.kernels import gemm_kernels
 from bimetal.ops.gemm.plan import plan_gemm
 from bimetal.ops.gemm.problem import Operands, Options, output_shape
-from bimetal.ops.gemm.shuffle import refusing_shuffled
+from bimetal.ops.gemm.shuffle import needing_layout
 from bimetal.tiles.config import TileConfig
 
 _TILE_FIELDS = tuple(TileConfig.__dataclass_fields__)
@@ -32,7 +32,7 @@ def _fake(a: Tensor, b: Tensor, out_dtype: torch.dtype, **_: object) -> Tensor:
     return a.new_empty(output_shape(a, b), dtype=out_dtype)
 
 
-@declare(_fake, kernels=gemm_kernels, writes=["out"], converts={"b": refusing_shuffled("b"), "config": _config_text})
+@declare(_fake, kernels=gemm_kernels, writes=["out"], converts={"b": needing_layout("b"), "config": _config_text})
 def gemm(
     a: Tensor,
     b: Tensor,

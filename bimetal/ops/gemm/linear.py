@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 
 from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, weight_format
-from bimetal.ops.core.checks import check_number, check_tensor, shape_error
+from bimetal.ops.core.checks import check_number, check_tensor
 from bimetal.ops.core.op import needs_dispatcher
 from bimetal.ops.core.plans import Plan, planned
-from bimetal.ops.core.refusals import calling
+from bimetal.ops.core.refusals import calling, shape_error
 from bimetal.ops.core.schema import define_composite
 from bimetal.ops.gemm.dense import gemm
 from bimetal.ops.gemm.plan import plan_gemm
 from bimetal.ops.gemm.problem import Operands, Options
-from bimetal.ops.gemm.shuffle import refusing_shuffled
+from bimetal.ops.gemm.shuffle import needing_layout
 from bimetal.ops.quantize.scaled import plan_quantize, quantize
 
 _NAMES = {"a": "x", "b": "weight", "a_scale": "input_scale", "b_scale": "weight_scale", "out_scale": "output_scale"}
-_plain_weight = refusing_shuffled("weight")
+_plain_weight = needing_layout("weight")
 
 
 def linear(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bimetal.backends.cpu import gemm as cpu
+from bimetal.backends.cpu.numbers import round_to
 from bimetal.formats import GROUP
 from bimetal.ops.core.checks import check_integer, merged_strides
 from bimetal.ops.core.plans import Plan
@@ -99,20 +100,14 @@ def _run_on_cpu(problem: Problem, *given: Any) -> Tensor:
             return value.reshape(problem.sizes[name])
         return None if value is None else torch.tensor(float(value), dtype=torch.float32, device="cpu").view(SCALAR)
 
-    shuffle = problem.variant.shuffle_rows
-    result = cpu.gemm(
-        shaped("a"),
-        cpu.unshuffle(operands.b, shuffle)[None] if shuffle else shaped("b"),
-        shaped("a_scale"),
-        shaped("b_scale"),
-        block=GROUP if problem.variant.summation == "block" else None,
-        a_zero_point=shaped("a_zero_point"),
-        alpha=float(operands.alpha),
-        bias=shaped("bias"),
-        beta=float(operands.beta),
-        previous=shaped("out") if operands.beta != 0 else None,
-        activation=problem.activation,
-        out_scale=shaped("out_scale"),
-        out_dtype=problem.out_dtype,
-    ).view(problem.out_shape)
+    shuffle, block = problem.variant.shuffle_rows, GROUP * (problem.variant.summation == "block")
+    b = cpu.unshuffle(operands.b, shuffle)[None] if shuffle else shaped("b")
+    y = cpu.product(shaped("a"), b, shaped("a_scale"), shaped("b_scale"), shaped("a_zero_point"), block)
+    y *= float(operands.alpha)
+    if operands.bias is not None:
+        y += shaped("bias").float().mT
+    if operands.beta != 0:
+        y += shaped("out").float() * float(operands.beta)
+    y = cpu.activate(y, problem.activation) * (1 if operands.out_scale is None else shaped("out_scale").float())
+    result = round_to(y, problem.out_dtype).view(problem.out_shape)
     return result if operands.out is None else operands.out.copy_(result)

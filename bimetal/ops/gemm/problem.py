@@ -10,16 +10,8 @@ from torch import Tensor
 from bimetal.backends.gpu import Gpu
 from bimetal.backends.selector import find_gpu
 from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, Format, count_groups, weight_format
-from bimetal.ops.core.checks import (
-    MAX_EXTENT,
-    check_dtype,
-    check_fp8_kind,
-    check_number,
-    check_tensor,
-    one_of,
-    shape_error,
-)
-from bimetal.ops.core.refusals import refusal
+from bimetal.ops.core.checks import MAX_EXTENT, check_dtype, check_fp8_kind, check_number, check_tensor
+from bimetal.ops.core.refusals import one_of, refusal, shape_error
 from bimetal.tiles.config import Shape, TileConfig, Variant
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")
@@ -154,11 +146,10 @@ def _check_coefficient_types(operands: Operands) -> None:
 
 
 def check_k(k: int, a: Format) -> None:
-    if a.dtype != torch.int8:
-        if k > MAX_ROW_BYTES:
-            raise ValueError(f"K is {k}; it must be at most {MAX_ROW_BYTES}")
-    elif k > (limit := MAX_ZERO_POINT_K if a.has_zero_point else MAX_INT8_K):
+    if a.dtype == torch.int8 and k > (limit := MAX_ZERO_POINT_K if a.has_zero_point else MAX_INT8_K):
         raise ValueError(f"K is {k}; it must be at most {limit}, or an int32 sum could overflow")
+    if k > MAX_ROW_BYTES:
+        raise ValueError(f"K is {k}; it must be at most {MAX_ROW_BYTES}")
 
 
 def describe(operands: Operands, options: Options) -> Problem:
@@ -170,9 +161,8 @@ def describe(operands: Operands, options: Options) -> Problem:
     gpu = find_gpu(a.device)
     check_fp8_kind("a", a.dtype, gpu)
     if gpu and a.dtype in FP8_TYPES and not gpu.target.fp8_types:
-        raise refusal(
-            TypeError, "a", f" is FP8, but {gpu.name} ({gpu.target.name}) has no FP8 matrix units; quantize to int8"
-        )
+        chip = f"{gpu.name} ({gpu.target.name})"
+        raise refusal(TypeError, "a", f" is FP8, but {chip} has no FP8 matrix units; quantize to int8")
     if options.activation not in ACTIVATIONS:
         raise ValueError(f"activation is {options.activation!r}; it must be {one_of(map(repr, ACTIVATIONS))}")
 

@@ -5,37 +5,23 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from bimetal.formats import BYTE_TYPES
-from bimetal.ops.core.checks import check_tensor, one_of, shape_error
+from bimetal.ops.core.checks import check_tensor
 from bimetal.ops.core.op import declare
 from bimetal.ops.core.plans import Plan
-from bimetal.ops.core.refusals import refusal
+from bimetal.ops.core.refusals import one_of, refusal, shape_error
 
 LAYOUTS = ((16, 16), (32, 16))
 CHUNK, _ROW_MULTIPLE = 16, 32
 
 
-def _known_layout(weight: object) -> tuple[int, ...] | None:
-    """As our shuffle_weight or AITER's noted it. Views and copies lose the note, as may what a torch op is given."""
-    layout = getattr(weight, "shuffled_layout", None) or getattr(weight, "aiter_shuffle_layout", None)
-    return None if layout is None else tuple(layout)
+def needing_layout(name: str, needed: tuple[int, int] | None = None) -> Callable[[Tensor], Tensor]:
+    """By our shuffle_weight's note or AITER's. Views and copies lose the note, as may what a torch op is given."""
 
-
-def refusing_shuffled(name: str) -> Callable[[Tensor], Tensor]:
     def check(weight: Tensor) -> Tensor:
-        if layout := getattr(weight, "shuffled_layout", None):
-            raise refusal(
-                ValueError, name, f" was shuffled with layout {layout}; this call needs a plain [N, K] weight"
-            )
-        return weight
-
-    return check
-
-
-def needing_layout(name: str, needed: tuple[int, int]) -> Callable[[Tensor], Tensor]:
-    def check(weight: Tensor) -> Tensor:
-        if (layout := _known_layout(weight)) not in (None, needed):
-            advice = f"this call needs shuffle_weight(w, {needed})"
-            raise refusal(ValueError, name, f" was shuffled with layout {layout}; {advice}")
+        layout = getattr(weight, "shuffled_layout", None) or getattr(weight, "aiter_shuffle_layout", None)
+        if layout and tuple(layout) != needed:
+            advice = f"shuffle_weight(w, {needed})" if needed else "a plain [N, K] weight"
+            raise refusal(ValueError, name, f" was shuffled with layout {tuple(layout)}; this call needs {advice}")
         return weight
 
     return check
@@ -64,12 +50,6 @@ def _noted(weight: Tensor, layout: Sequence[int]) -> Tensor:
     return weight
 
 
-def _unshuffled(w: Tensor) -> Tensor:
-    if previous := _known_layout(w):
-        raise ValueError(f"w was already shuffled with layout {previous}; it must be a plain [N, K] weight")
-    return w
-
-
 def _valid_layout(layout: Sequence[int]) -> Sequence[int]:
     if not isinstance(layout, (tuple, list)) or tuple(layout) not in LAYOUTS:  # torch 2.8 cannot trace a union
         raise ValueError(f"layout is {layout!r}; it must be {one_of(LAYOUTS)}")
@@ -77,7 +57,9 @@ def _valid_layout(layout: Sequence[int]) -> Sequence[int]:
 
 
 @declare(
-    lambda w, **_: w.new_empty(w.shape), name="shuffle_weight", converts={"w": _unshuffled, "layout": _valid_layout}
+    lambda w, **_: w.new_empty(w.shape),
+    name="shuffle_weight",
+    converts={"w": needing_layout("w"), "layout": _valid_layout},
 )
 def _shuffle(w: Tensor, layout: Sequence[int] = (16, 16)) -> Plan[Tensor]:
     check_shape("w", check_tensor("w", w, BYTE_TYPES), rows := layout[0])

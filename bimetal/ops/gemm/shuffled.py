@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from bimetal.formats import BYTE_TYPES
-from bimetal.ops.core.checks import check_tensor, shape_error
+from bimetal.ops.core.checks import check_tensor
 from bimetal.ops.core.op import declare
 from bimetal.ops.core.plans import Plan
+from bimetal.ops.core.refusals import shape_error
 from bimetal.ops.gemm.plan import plan_converted, plan_gemm
 from bimetal.ops.gemm.problem import MAX_ROW_BYTES, Operands, Options
 from bimetal.ops.gemm.shuffle import CHUNK, check_shape, needing_layout

@@ -12,7 +12,8 @@ from bimetal.backends.jit.module import Function
 from bimetal.backends.kernel_args import KernelArgs, dtype_code, dtype_name, enum_value, enumerator, set_divisor
 from bimetal.backends.targets import Target
 from bimetal.formats import FLOAT_TYPES, GROUP
-from bimetal.ops.core.checks import check_launch_size, shape_error
+from bimetal.ops.core.checks import check_launch_size
+from bimetal.ops.core.refusals import shape_error
 from bimetal.tiles.rounding import ceil_div
 
 _WIDE = 8  # elements per access, where alignment allows
@@ -49,16 +50,10 @@ def pieces(rows: int, cols: int, about: int | None = None) -> tuple[int, int]:
 
 
 def quantizer_parts(
-    gpu: Gpu,
-    x: Tensor,
-    size: tuple[int, int],
-    strides: tuple[int, ...],
-    segment: tuple[int, int],
-    source: str,
-    dtype: torch.dtype,
+    gpu: Gpu, x: Tensor, matrix: Tensor, segment: tuple[int, int], source: str, dtype: torch.dtype
 ) -> tuple[Function, KernelArgs, Geometry]:
-    """For a Launcher. `size` and `strides` show `x` as a matrix, and `source` names a ScaleSource."""
-    (rows, cols), (row_stride, col_stride) = size, strides
+    """For a Launcher. `matrix` is a view of `x`, and `source` names a ScaleSource."""
+    (rows, cols), (row_stride, col_stride) = matrix.shape, matrix.stride()
     is_aligned = col_stride == 1 and (cols | row_stride) % _WIDE == 0 and x.data_ptr() % 16 == 0
     is_usual = is_aligned and source == "segment" and dtype in (torch.int8, *gpu.target.fp8_types)
     only_groups = is_usual and segment == (1, GROUP) and cols % GROUP == 0

@@ -12,19 +12,11 @@ from bimetal.backends.gpu import Gpu
 from bimetal.backends.kernel_args import dtype_code
 from bimetal.backends.selector import find_gpu
 from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, GRANULARITIES, GROUP, Format
-from bimetal.ops.core.checks import (
-    MAX_EXTENT,
-    check_dtype,
-    check_fp8_kind,
-    check_number,
-    check_tensor,
-    merged_strides,
-    one_of,
-    shape_error,
-)
+from bimetal.ops.core.checks import MAX_EXTENT, check_dtype, check_fp8_kind, check_number, check_tensor, merged_strides
 from bimetal.ops.core.launcher import Launcher
 from bimetal.ops.core.op import declare
 from bimetal.ops.core.plans import Plan
+from bimetal.ops.core.refusals import one_of, shape_error
 from bimetal.ops.quantize.launch import pieces, quantize_kernels, quantizer_parts
 from bimetal.tiles.rounding import ceil_div
 
@@ -128,7 +120,8 @@ def _plan_for(gpu: Gpu | None, x: Tensor, wanted: Format, given: Any) -> Plan[An
             size, strides = (1, x.numel()), (0, 1)
         if (segment := pieces(*size)) != size and given is None:
             source = "peaks"
-    function, args, geometry = quantizer_parts(gpu, x, size, strides, segment, source, wanted.dtype)
+    matrix = x.as_strided(size, strides)
+    function, args, geometry = quantizer_parts(gpu, x, matrix, segment, source, wanted.dtype)
     results = {"q": gpu.allocator(x.shape, wanted.dtype)}
     if isinstance(given, Tensor):
         field = args.given_scale
@@ -141,7 +134,7 @@ def _plan_for(gpu: Gpu | None, x: Tensor, wanted: Format, given: Any) -> Plan[An
         return Launcher(function, args, geometry, {"x": x, "given_scale": given}, results, list(results))
 
     # One scale for more than a team can hold: a first launch finds the largest magnitude of each piece.
-    first = quantizer_parts(gpu, x, size, strides, pieces(*size, about=3 * gpu.target.processors), "none", wanted.dtype)
+    first = quantizer_parts(gpu, x, matrix, pieces(*size, about=3 * gpu.target.processors), "none", wanted.dtype)
     args.peak_count = first[1].segment_count
     new_peaks = gpu.allocator((args.peak_count,), torch.float32)
     measure = Launcher(*first, {"x": x}, {"peaks": new_peaks}, ["peaks"])

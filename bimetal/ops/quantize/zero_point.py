@@ -7,10 +7,11 @@ from bimetal.backends.cpu import quantize as cpu
 from bimetal.backends.kernel_args import dtype_code
 from bimetal.backends.selector import find_gpu
 from bimetal.formats import FLOAT_TYPES
-from bimetal.ops.core.checks import MAX_EXTENT, check_tensor, shape_error
+from bimetal.ops.core.checks import MAX_EXTENT, check_tensor
 from bimetal.ops.core.launcher import Launcher
 from bimetal.ops.core.op import declare
 from bimetal.ops.core.plans import Plan
+from bimetal.ops.core.refusals import shape_error
 from bimetal.ops.quantize.launch import pieces, quantizer_parts
 
 
@@ -31,10 +32,8 @@ def quantize_with_zero_point(x: Tensor, scale: Tensor, zero_point: Tensor) -> Pl
     if (gpu := find_gpu(x.device)) is None:
         return lambda x, scale, point: cpu.quantize_with_zero_point(x.contiguous(), scale.flatten(), point.flatten())
 
-    size = x.shape[:-1].numel(), x.shape[-1]
-    function, args, geometry = quantizer_parts(
-        gpu, x.contiguous(), size, (size[1], 1), pieces(*size), "given", torch.int8
-    )
+    matrix = x.contiguous().view(-1, x.shape[-1])
+    function, args, geometry = quantizer_parts(gpu, x, matrix, pieces(*matrix.shape), "given", torch.int8)
     args.given_scale.dtype = dtype_code(scale.dtype)
     operands = {"x": x, "given_scale": scale, "zero_point": zero_point}
     launch = Launcher(function, args, geometry, operands, {"q": gpu.allocator(x.shape, torch.int8)}, ["q"])

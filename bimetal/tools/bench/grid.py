@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,8 +22,11 @@ OURS = "bimetal"
 _PREFETCH_BYTES = (0, 8 << 20)
 
 
-def bind_ours(mode: str, weight: Operand, copies: list[Tensor], a: Operand) -> Call:
-    return lambda i: gemm(a.q, copies[i], a.scale, weight.scale, fast_accum=mode == "fp8_fast")
+def bind_ours(
+    mode: str, weight: Operand, copies: list[Tensor], a: Operand, bias: Any = None, activation: Any = None
+) -> Call:
+    fast = mode == "fp8_fast"
+    return lambda i: gemm(a.q, copies[i], a.scale, weight.scale, bias, activation=activation, fast_accum=fast)
 
 
 def _time_read(rig: Rig, copies: list[Tensor]) -> tuple[float | None, dict[str, str]]:

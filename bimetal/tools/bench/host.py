@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 
 import bimetal
+from bimetal.tools.bench.comparisons import comparison
 from bimetal.tools.bench.settings import Record, Settings
 from bimetal.tools.timing.contest import describe
 from bimetal.tools.timing.operands import random_tokens, random_weight
@@ -72,13 +73,7 @@ def _eager_records(rig: Rig, size: int) -> Iterator[Record]:
     baselines = {"gemm": peer, "gemm with out": peer, "linear": "bf16 F.linear"}
     times, failed = _time_eager(rig, {name: calls[name] for name in (*baselines, *baselines.values())})
     for name, baseline in baselines.items():
-        yield {
-            "case": f"{name}, beside {baseline}",
-            "us": times.get(name),
-            "failure": failed.get(name),
-            "baseline_us": times.get(baseline),
-            "baseline_failure": failed.get(baseline),
-        }
+        yield comparison(failed, times, name, f"{name}, beside {baseline}", beside=baseline)
 
 
 def _first_call_records(rig: Rig, size: int) -> Iterator[Record]:

@@ -123,10 +123,4 @@ def _humming(mode: str, weight: Operand, copies: list[Tensor]) -> Contestants:
     yield "humming", lambda a: lambda i: layers[i](a.q, input_scale=a.scale)
 
 
-PEERS: dict[str, Callable[[str, Operand, list[Tensor]], Contestants]] = {
-    "torch": _torch,
-    "bf16": _bf16,
-    "cutlass": _cutlass,
-    "deepgemm": _deepgemm,
-    "humming": _humming,
-}
+PEERS = {"torch": _torch, "bf16": _bf16, "cutlass": _cutlass, "deepgemm": _deepgemm, "humming": _humming}

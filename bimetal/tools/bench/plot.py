@@ -3,9 +3,8 @@
 import importlib.util
 from pathlib import Path
 
-from bimetal.tools.bench.results import Results
+from bimetal.tools.bench.results import Results, best_peer_us, geometric_mean, ratio
 from bimetal.tools.bench.settings import Record
-from bimetal.tools.bench.summary import best_peer_us, geometric_mean, ratio
 from bimetal.tools.output import grouped
 
 SUFFIXES = (".png", ".svg", ".pdf")

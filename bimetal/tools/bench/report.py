@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from bimetal.tools.bench.results import Results
+from bimetal.tools.bench.results import Results, best_peer_us, geometric_mean, limit_us, ratio, speed_over, tops
 from bimetal.tools.bench.sections import SECTIONS, Section
 from bimetal.tools.bench.settings import PHASES, Record, phase_of
-from bimetal.tools.bench.summary import best_peer_us, geometric_mean, limit_us, ratio, speed_over, tops
 from bimetal.tools.output import grouped, number, table
 
 Figure = Callable[[Record], float | None]

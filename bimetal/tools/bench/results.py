@@ -1,10 +1,12 @@
-"""A run's results, and their JSON file."""
+"""A run's results, their JSON file, and the figures that are worked out from them."""
 
 import dataclasses
 import datetime
 import importlib.metadata
 import json
 import platform
+import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,17 +40,12 @@ class Results:
 
     @classmethod
     def start(cls, rig: Rig, peak_tops: float | None) -> "Results":
-        versions = {
-            "bimetal": bimetal.__version__,
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-            "CUDA": torch.version.cuda,
-            "ROCm": torch.version.hip,
-            **{package: installed_version(package) for package in _PACKAGES},
-        }
+        versions = {"bimetal": bimetal.__version__, "python": platform.python_version(), "torch": torch.__version__}
+        others = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip}
+        others |= {package: installed_version(package) for package in _PACKAGES}
         device = {"name": rig.name, "target": rig.target.name, "processors": rig.target.processors}
         date = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
-        return cls(device, {name: version for name, version in versions.items() if version}, date, peak_tops)
+        return cls(device, {name: str(each) for name, each in (versions | others).items() if each}, date, peak_tops)
 
     @classmethod
     def load(cls, path: Path) -> "Results":
@@ -71,3 +68,37 @@ class Results:
     def has_failures(self) -> bool:
         """Of ours. A peer's or a baseline's do not count."""
         return bool(self.failures) or any(row.get("failure") for rows in self.sections.values() for row in rows)
+
+
+def ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator and denominator else None
+
+
+def geometric_mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value]
+    return statistics.geometric_mean(known) if known else None
+
+
+def best_peer_us(record: Record) -> float | None:
+    times: Iterable[float] = record["peer_us"].values()
+    return min(times, default=None)
+
+
+def speed_over(record: Record, peer: str | None = None) -> float | None:
+    """Our speed over one peer's, or else over the best one's."""
+    return ratio(record["peer_us"].get(peer) if peer else best_peer_us(record), record["us"])
+
+
+def _operations(record: Record) -> float:
+    return float(2 * record["m"] * record["n"] * record["k"])
+
+
+def tops(record: Record, us: float | None) -> float | None:
+    return ratio(_operations(record) / 1e6, us)
+
+
+def limit_us(record: Record, peak_tops: float | None) -> float | None:
+    """The longer of the arithmetic at the chip's peak rate and one read of the weight."""
+    if not peak_tops or not record["read_us"]:
+        return None
+    return max(_operations(record) / peak_tops / 1e6, float(record["read_us"]))

@@ -10,7 +10,7 @@ from torch import Tensor
 import bimetal
 from bimetal.backends.cpu.numbers import LARGEST
 from bimetal.backends.kernel_args import dtype_name
-from bimetal.formats import GROUP
+from bimetal.formats import GRANULARITIES, Format
 from bimetal.tiles.rounding import ceil_div
 from bimetal.tools.bench.comparisons import BASELINE, comparison
 from bimetal.tools.bench.settings import Record, Settings
@@ -56,10 +56,10 @@ def _quantizer_cases(x: Tensor, dtypes: list[torch.dtype]) -> Iterator[_Case]:
         check = functools.partial(_check_quantized, x, segment)
         return _Case(name, lambda _: run(), check, counts if name.endswith("tensor") else {"": least})
 
-    segments = {"tensor": (rows, cols), "token": (1, cols), "group": (1, GROUP), "block": (GROUP, GROUP)}
     for dtype in dtypes:
         quantize = functools.partial(bimetal.quantize, x, dtype)
-        for granularity, segment in segments.items():
+        for granularity in GRANULARITIES:
+            segment = Format(dtype, granularity).segment(rows, cols)
             yield case(f"{dtype_name(dtype)} per {granularity}", functools.partial(quantize, granularity), segment)
         scale = x.abs().max().float().reshape(1) / LARGEST[dtype]
         yield case(f"{dtype_name(dtype)} static", functools.partial(quantize, "tensor", scale), (rows, cols))
@@ -94,7 +94,7 @@ def measure_bandwidth(rig: Rig, settings: Settings) -> Iterator[Record]:
     times = contest.run()
     for case in cases:
         for note, count in case.bytes_moved.items():
-            record = comparison(contest, times, case.name, case.name + note) | {"bytes": count}
+            record = comparison(contest.failed, times, case.name, case.name + note) | {"bytes": count}
             if BASELINE in times:
                 record["baseline_us"] = round(times[BASELINE] * count / (2 * x.nbytes), 3)
             yield record
@@ -119,4 +119,4 @@ def measure_quantize(rig: Rig, settings: Settings) -> Iterator[Record]:
         x, contest = random_matrix(rig, m, k, torch.bfloat16), Contest(rig, launches=64)
         for name in quantizers:
             contest.enter(name, functools.partial(call, name, x, dtype), functools.partial(_check_quantized, x, (1, k)))
-        yield comparison(contest, contest.run(), "ours", f"{dtype_name(dtype)}, M={m}, K={k}")
+        yield comparison(contest.failed, contest.run(), "ours", f"{dtype_name(dtype)}, M={m}, K={k}")

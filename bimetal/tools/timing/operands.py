@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bimetal.backends.cpu import quantize as cpu
-from bimetal.formats import GROUP
+from bimetal.formats import Format
 from bimetal.tiles.rounding import ceil_div
 from bimetal.tools.timing.rig import Rig
 
@@ -38,18 +38,19 @@ def dequantize(q: Tensor, scale: Tensor, segment: tuple[int, int]) -> Tensor:
     return q.float() * scale
 
 
-def quantized(rig: Rig, x: Tensor, mode: str, block_rows: int) -> Operand:
-    segment = (block_rows, GROUP) if mode == "fp8_block" else (1, x.shape[1])
-    q, scale = cpu.quantize(x, rig.variant(mode).dtype, segment, None)
+def quantized(rig: Rig, x: Tensor, mode: str, is_weight: bool) -> Operand:
+    weights = Format(rig.variant(mode).dtype, "block" if mode == "fp8_block" else "token")
+    segment = (weights if is_weight else weights.for_inputs()).segment(*x.shape)
+    q, scale = cpu.quantize(x, weights.dtype, segment, None)
     return Operand(q, scale.contiguous(), dequantize(q, scale, segment))
 
 
 def random_tokens(rig: Rig, mode: str, m: int, k: int) -> Operand:
-    return quantized(rig, random_matrix(rig, m, k), mode, 1)
+    return quantized(rig, random_matrix(rig, m, k), mode, is_weight=False)
 
 
 def random_weight(rig: Rig, mode: str, n: int, k: int) -> Operand:
-    return quantized(rig, random_matrix(rig, n, k), mode, GROUP)
+    return quantized(rig, random_matrix(rig, n, k), mode, is_weight=True)
 
 
 def cold_copies(weight: Tensor) -> list[Tensor]:

@@ -84,7 +84,7 @@ def test_padded_rows_are_not_copied_and_torch_computes_nothing(backend, monkeypa
     monkeypatch.setattr("bimetal.ops.core.op.count_dispatch_modes", lambda: 0)
     with TorchOps() as ops:
         bimetal.gemm(*problem, out=out.tensor)
-    assert ops.names <= {"empty", "zeros"}  # split-K's workspace
+    assert ops.names <= {"view", "empty", "zeros"}  # the strides, and split-K's workspace
     assert_gemm(out.check(), *problem)
 
 

@@ -38,7 +38,7 @@ def test_bad_arguments():
         ((weight[:, :48],), ValueError, "of 32 columns"),
         ((weight[0],), ValueError, r"w has shape \[64\]"),
         ((weight, (16, 32)), ValueError, r"layout is \(16, 32\)"),
-        ((bimetal.shuffle_weight(weight),), ValueError, r"already shuffled with layout \(16, 16\)"),
+        ((bimetal.shuffle_weight(weight),), ValueError, r"shuffled with layout \(16, 16\)"),
     ]:
         with pytest.raises(error, match=message):
             bimetal.shuffle_weight(*arguments)
