@@ -9,8 +9,12 @@ namespace bimetal {
 constexpr int kTeams = BIMETAL_TEAMS;
 constexpr int kStoreBuffers = BIMETAL_STORE_BUFFERS;  // per warp; with none, results leave straight from registers
 constexpr int kMulticast = kClusterM * kClusterN;
-constexpr int kSlabs = kComputedM / (16 * kWarpsM);  // 64-row wgmma operands per warpgroup
-constexpr int kGroupsPerStep = kTileK / kGroupK;
+// A slab is the 64 tokens that one wgmma multiplies, 16 for each warp of a warpgroup. A warpgroup has this many.
+constexpr int kSlabs = kComputedM / (16 * kWarpsM);
+// A stage is cut along K into groups, each one box of the copy engine, whose swizzle sets their width.
+constexpr int kSwizzleBytes = 128, kGroupsPerStep = kTileK / kSwizzleBytes;
+static_assert(!kPromotes || kPromotionK == kSwizzleBytes,
+              "a batch of wgmma multiplies one group, and is then promoted");
 constexpr int kConsumerWarps = kTeams * kTileWarps, kScaleWarps = 3, kScaleThreads = kScaleWarps * kWarpSize;
 
 struct Layout {
@@ -29,8 +33,8 @@ constexpr int kWindows = 2, kStoreBufferBytes = 16 * Layout::kPatchCols * 2;
 
 struct BlockMemory {
   // wgmma always reads 64 tokens. In a shorter tile it reads on into whatever follows, and those rows are dropped.
-  u8 tokens[kStages][kGroupsPerStep][kTileM * kGroupK];
-  u8 weights[kStages][kGroupsPerStep][kTileN * kGroupK];
+  u8 tokens[kStages][kGroupsPerStep][kTileM * kSwizzleBytes];
+  u8 weights[kStages][kGroupsPerStep][kTileN * kSwizzleBytes];
   u8 store_buffers[greater(kConsumerWarps * kStoreBuffers * kStoreBufferBytes, 16)];
   ScaleWindow<Layout> windows[kWindows];
   TileCoefficients coefficients[kTeams];
@@ -39,7 +43,7 @@ struct BlockMemory {
   Ring<kWindows> window_ring;
   Barrier turns[kTeams], slices_arrived[kTileWarps];
 };
-static_assert(sizeof(BlockMemory::weights) >= (kComputedM - kTileM) * kGroupK);
+static_assert(sizeof(BlockMemory::weights) >= (kComputedM - kTileM) * kSwizzleBytes);
 
 BIMETAL_INLINE u32 cluster_member() { return kMulticast > 1 ? rank_in_cluster() : 0; }
 

@@ -29,7 +29,7 @@ struct Boxes {
   }
 
   BIMETAL_INLINE void load(u8* tile, int k, Barrier& filled, bool read_once = false) const {
-    if (!is_empty()) load_box<kSharers>(tile + part * kGroupK, map, corner(k), filled, read_once);
+    if (!is_empty()) load_box<kSharers>(tile + part * kSwizzleBytes, map, corner(k), filled, read_once);
   }
 };
 
@@ -58,7 +58,7 @@ BIMETAL_INLINE void prefetch_operands(const GemmArgs& args) {
   const int first = work.first_step * kTileK;
   const int end = lesser(first + lesser(work.steps, args.prefetch_steps) * kTileK, args.k);
 #pragma unroll 1
-  for (int k = first; k < end; k += kGroupK) prefetch_box(weights.map, weights.corner(k));
+  for (int k = first; k < end; k += kSwizzleBytes) prefetch_box(weights.map, weights.corner(k));
 }
 
 BIMETAL_INLINE void feed_operands(const GemmArgs& args, BlockMemory& shared) {
@@ -76,7 +76,7 @@ BIMETAL_INLINE void feed_operands(const GemmArgs& args, BlockMemory& shared) {
       filled.arrive_expecting((tokens.rows + weights.rows) * kTileK);
 #pragma unroll
       for (int group = 0; group < kGroupsPerStep; ++group) {
-        const int k = (work.first_step + step) * kTileK + group * kGroupK;
+        const int k = (work.first_step + step) * kTileK + group * kSwizzleBytes;
         weights.load(shared.weights[stage.slot][group], k, filled, /*read_once=*/args.m <= kTileM);
         tokens.load(shared.tokens[stage.slot][group], k, filled);
       }
@@ -115,7 +115,7 @@ BIMETAL_INLINE void feed_scales(const GemmArgs& args, BlockMemory& shared, int w
     if constexpr (kHasZeroPoint) {
       for (int step = 0; step < work.steps; ++step, stage.advance()) {
         shared.stage_ring.await_filled(stage);
-        for (const auto& rows : shared.weights[stage.slot]) weight_sums.add<kGroupK>(rows, thread);
+        for (const auto& rows : shared.weights[stage.slot]) weight_sums.add<kSwizzleBytes>(rows, thread);
         order_before_copy_engine();  // or the next load could overtake these reads
         __syncwarp();
         release_stage(shared, stage.slot);

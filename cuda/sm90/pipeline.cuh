@@ -121,10 +121,10 @@ class Pipeline {
 
     // One group of K for one slab, two 16-byte chunks at a time.
     BIMETAL_INLINE void issue(Sum* sums, int group, int slab, bool accumulate) const {
-      const auto rows = tokens.advanced(group * kTileM + slab * 64, kGroupK);
-      const auto cols = weights.advanced(group * kTileN, kGroupK);
+      const auto rows = tokens.advanced(group * kTileM + slab * 64, kSwizzleBytes);
+      const auto cols = weights.advanced(group * kTileN, kSwizzleBytes);
 #pragma unroll
-      for (int chunk = 0; chunk < kGroupK / 16; chunk += 2)
+      for (int chunk = 0; chunk < kSwizzleBytes / 16; chunk += 2)
         wgmma(sums, rows.at_chunk(chunk), cols.at_chunk(chunk), accumulate || chunk > 0);
     }
   };
@@ -133,8 +133,8 @@ class Pipeline {
     const Point corner = Layout::corner(warp_ % kTileWarps / 4 * 4, 0);
     Operands operands;
     operands.tokens =
-        operands.tokens.of(shared_.tokens[0][0] + corner.row * kGroupK).advanced(stage_.slot, kTileM * kTileK);
-    operands.weights = operands.weights.of(shared_.weights[0][0] + corner.col * (kShuffleRows ? 16 : kGroupK))
+        operands.tokens.of(shared_.tokens[0][0] + corner.row * kSwizzleBytes).advanced(stage_.slot, kTileM * kTileK);
+    operands.weights = operands.weights.of(shared_.weights[0][0] + corner.col * (kShuffleRows ? 16 : kSwizzleBytes))
                            .advanced(stage_.slot, kTileN * kTileK);
     pin(operands.tokens.low);  // so that they are computed here, and not where they are needed
     pin(operands.weights.low);
@@ -247,6 +247,11 @@ class Pipeline {
     release_window();
   }
 
+  // One step of K, as a batch of wgmma for each group and slab, each added to the sums when it ends. The two loops
+  // above order its start differently:
+  //   reading ahead    `scales` came from the step before. They become factors before batch 0 starts here, and the next
+  //                    step's are read behind it
+  //   starting ahead   batch 0 is already running. This step's scales are read, and become factors, behind it
   BIMETAL_INLINE void promote_step(const Work& work, Accumulators<Layout>& accumulators, Partials& partials,
                                    Operands& operands, StepScales& scales, u32 group, bool has_next) {
     constexpr int kBatches = kGroupsPerStep * kSlabs;
@@ -264,18 +269,20 @@ class Pipeline {
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
       const bool runs_ahead = kSets > 1 && batch + 1 < kBatches;
+      // With two sets, any batch but the first was started a turn early, to run while the one before is promoted.
       if (batch == 0 ? kReadsScalesAhead : kSets == 1) start_batch(operands, partials, batch);
       if (runs_ahead) start_batch(operands, partials, batch + 1);
+      // Past the window's end this reads stale scales, which the caller replaces once it has the next window.
       if (batch == 0) scales = step_scales(work, kReadsScalesAhead ? (group + kGroupsPerStep) % kWindowGroups : group);
       if (!kReadsScalesAhead && batch == 0) make_factors();
-      if (batch + 1 == kBatches) {
+      if (batch + 1 == kBatches) {  // the wait for the next stage hides behind the last batch
         stage_.advance();
         operands = current_operands();
         if (has_next) shared_.stage_ring.await_filled(stage_);
       }
       runs_ahead ? await_wgmma_batches<1>() : await_wgmma_batches<0>();
-      pin_sums(partials[batch % kSets]);
-      if (batch + 1 == kBatches) release_stage(shared_, slot);
+      pin_sums(partials[batch % kSets]);  // the compiler does not know that the wait is what makes them ready
+      if (batch + 1 == kBatches) release_stage(shared_, slot);  // only now has wgmma finished reading it
 #pragma unroll
       for (int i = 0; i < Layout::kPatchesPerSlab; ++i) {
         const int patch = batch % kSlabs * Layout::kPatchesPerSlab + i;

@@ -10,7 +10,7 @@ namespace bimetal {
 constexpr int kWindowGroups = BIMETAL_WINDOW_GROUPS;
 
 // A box starts on 16 bytes, so a slice's first window may begin a few groups before the slice.
-BIMETAL_INLINE u32 groups_before(const Work& work) { return u32(work.first_step) * (kTileK / kGroupK) % 4; }
+BIMETAL_INLINE u32 groups_before(const Work& work) { return u32(work.first_step) * (kTileK / kScaleGroup) % 4; }
 
 template <class Layout>
 class alignas(kHasBlockScales ? 8 * kWindowGroups * sizeof(float) : 4) ScaleWindow {
@@ -26,11 +26,13 @@ class alignas(kHasBlockScales ? 8 * kWindowGroups * sizeof(float) : 4) ScaleWind
   // For scales whose type, order or alignment the copy engine cannot take.
   template <int kThreads>
   BIMETAL_INLINE void load_elements(const GemmArgs& args, const Work& work, int first_group, u32 thread) {
-    constexpr int kRowsAtOnce = kThreads / kWindowGroups, kRowStep = 24;  // a multiple of 8, to keep one swizzle
+    // A thread gathers rows that are kRowStep apart. As a multiple of 8, that keeps their swizzle the same, and so
+    // their places evenly spaced. As a multiple of the 3, 6 or 12 rows that the threads cover, it leaves no row out.
+    constexpr int kRowsAtOnce = kThreads / kWindowGroups, kRowStep = 24;
     static_assert(kRowsAtOnce >= kBlocks && kRowStep % kRowsAtOnce == 0);
     const int own_group = thread % kWindowGroups, own_row = thread / kWindowGroups;
     const int group = first_group + own_group, block = first_block(work) + own_row;
-    if (own_row < kBlocks && block < ceil_div(args.n, kGroupK))
+    if (own_row < kBlocks && block < ceil_div(args.n, kScaleGroup))
       gather<1, 1>(args.b_scale, block_scale_offset(args, args.b_scale, work, block, group), 0, 1,
                    &b_[own_row * kWindowGroups + own_group]);
 #pragma unroll 1
@@ -52,23 +54,25 @@ class alignas(kHasBlockScales ? 8 * kWindowGroups * sizeof(float) : 4) ScaleWind
         scales.a[patch][half] = starts_slab ? read_here(own_row + row * kWindowGroups * 4) : scales.a[patch - 1][half];
       }
 
-      constexpr int kSpan = Accumulators<Layout>::kScaleSpan, kWarpBlocks = ceil_div(kGroupK - kSpan + kWarpN, kGroupK);
-      const u32 col = kBlocks == 1 ? 0 : u32(work.corner.col) % kGroupK + Layout::corner(warp, 0).col;
+      constexpr int kSpan = Accumulators<Layout>::kScaleSpan,
+                    kWarpBlocks = ceil_div(kScaleGroup - kSpan + kWarpN, kScaleGroup);
+      const u32 col = kBlocks == 1 ? 0 : u32(work.corner.col) % kScaleGroup + Layout::corner(warp, 0).col;
       float blocks[kWarpBlocks + 1];
 #pragma unroll
       for (int i = 0; i < kWarpBlocks; ++i)
-        blocks[i] = read_here(shared_address(&b_[(col / kGroupK + i) * kWindowGroups + group]));
+        blocks[i] = read_here(shared_address(&b_[(col / kScaleGroup + i) * kWindowGroups + group]));
 #pragma unroll
       for (int i = 0; i < kWarpN / kSpan; ++i) {
-        const int block = i * kSpan / kGroupK, rest = i * kSpan % kGroupK;
-        scales.b[i] = rest > 0 && col % kGroupK + rest >= kGroupK ? blocks[block + 1] : blocks[block];
+        const int block = i * kSpan / kScaleGroup, rest = i * kSpan % kScaleGroup;
+        scales.b[i] = rest > 0 && col % kScaleGroup + rest >= kScaleGroup ? blocks[block + 1] : blocks[block];
       }
     }
     return scales;
   }
 
  private:
-  static constexpr int kBlocks = ceil_div(kGroupK - gcd(kTileN, kGroupK) + kTileN, kGroupK);  // that a tile can touch
+  static constexpr int kBlocks =
+      ceil_div(kScaleGroup - gcd(kTileN, kScaleGroup) + kTileN, kScaleGroup);  // that a tile can touch
 
   // The compiler would move an ordinary load down to its use, where the matrix units wait for it.
   static BIMETAL_INLINE float read_here(u32 address) {
@@ -77,14 +81,15 @@ class alignas(kHasBlockScales ? 8 * kWindowGroups * sizeof(float) : 4) ScaleWind
     return value;
   }
 
-  static BIMETAL_INLINE int first_block(const Work& work) { return u32(work.corner.col) / kGroupK; }
+  static BIMETAL_INLINE int first_block(const Work& work) { return u32(work.corner.col) / kScaleGroup; }
 
   // The copy engine's swizzle, which repeats every 8 rows and spreads those over the banks.
   static BIMETAL_INLINE u32 place(u32 row, u32 group) {
     return row * kWindowGroups + (group ^ row * kWindowGroups / 32 % (kWindowGroups / 4) * 4);
   }
 
-  // read() may load, and then drop, one block past the tile's last.
+  // b_ has a spare row, which nothing fills. So as not to branch, read() loads as many blocks as a warp could straddle;
+  // where the last warp straddles fewer, it loads that row, and never selects it.
   float a_[kHasBlockScales ? kTileM * kWindowGroups : 1], b_[kHasBlockScales ? (kBlocks + 1) * kWindowGroups : 1];
 };
 

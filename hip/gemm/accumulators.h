@@ -5,17 +5,11 @@
 
 namespace bimetal {
 
-// An architecture's Layout maps registers to the tile. It cuts a warp's share into patches of 16 rows:
-//   kPatches, kPatchCols   their number and width
-//   kValues                how many sums of a patch one thread holds
-//   kRun, kRows            they come in runs that are adjacent in the output, taking turns among this many rows
-//   corner(warp, patch)    where a patch starts in the tile
-//   lane_offset()          where this thread's first sum lies in a patch
-//   offset(i)              where its i-th lies from there, a compile-time constant
+// hip/gemm/contract.h says what a Layout is.
 template <class Layout>
 struct Accumulators {
   static constexpr int kPatches = Layout::kPatches, kValues = Layout::kValues;
-  static constexpr int kScaleSpan = gcd(kWarpN, kGroupK);  // adjacent columns that always share a block scale
+  static constexpr int kScaleSpan = gcd(kWarpN, kScaleGroup);  // adjacent columns that always share a block scale
 
   Sum sums[kPatches * kValues];
   int warp;  // among those that share the tile

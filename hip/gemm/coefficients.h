@@ -45,7 +45,8 @@ BIMETAL_INLINE int count_below(int first, int end) {
 // Groups past the end of K repeat the last one's scale; their sums are zero.
 BIMETAL_INLINE i64 block_scale_offset(const GemmArgs& args, const Coefficients& from, const Work& work, int row,
                                       int group) {
-  return work.batch * from.batch_stride + row * from.stride + lesser(group, (args.k - 1) / kGroupK) * from.group_stride;
+  return work.batch * from.batch_stride + row * from.stride +
+         lesser(group, (args.k - 1) / kScaleGroup) * from.group_stride;
 }
 
 // What the epilogue needs. Entries past the output's edge hold anything, and so do the values made from them.

@@ -27,14 +27,17 @@ constexpr int kTileWarps = kWarpsM * kWarpsN, kTileThreads = kTileWarps * kWarpS
 constexpr int kComputedM = greater(kTileM, 16 * kWarpsM);
 constexpr int kWarpN = kTileN / kWarpsN;
 
-constexpr int kGroupK = 128;  // the reach of a block scale, and of a sum before it is promoted
+constexpr int kScaleGroup =
+    128;  // the side of a block of weights that shares a scale, and the length of a token's group
+constexpr int kPromotionK = 128;  // how far an FP8 sum runs in the matrix units before it is moved to fp32
 constexpr bool kIsInt8 = kOperandType == DType::kInt8;
 constexpr bool kHasZeroPoint = kSummation == Summation::kZeroPoint, kHasBlockScales = kSummation == Summation::kBlock;
 constexpr bool kPromotes = kSummation == Summation::kPromoted || kHasBlockScales;
 
 using Sum = Either<kIsInt8, i32, float>;
 
-static_assert(!kHasBlockScales || kTileK % kGroupK == 0, "a K step must hold whole scale groups");
+static_assert(!kHasBlockScales || kTileK % kScaleGroup == 0, "a K step must hold whole scale groups");
+static_assert(!kHasBlockScales || kPromotionK == kScaleGroup, "each promotion applies one group's scales");
 static_assert(!kHasZeroPoint || kShuffleRows == 0, "weight rows are summed in their plain layout");
 
 }  // namespace bimetal

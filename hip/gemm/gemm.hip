@@ -1,9 +1,5 @@
 // The GEMM: out = epilogue(a b^T), for int8 and FP8, on every architecture.
-//
-// An architecture supplies a Pipeline, which is its thread roles, K loop and tile store, with the Layout of its
-// accumulators and its split-K Exchange. There are two: cuda/sm90/pipeline.cuh and hip/gemm/mma/pipeline.h.
-#include "hip/gemm/epilogue/plain.h"
-#include "hip/gemm/split_k.h"
+#include "hip/gemm/contract.h"
 
 #if BIMETAL_WGMMA
 #include "cuda/sm90/pipeline.cuh"
@@ -13,7 +9,7 @@
 
 using namespace bimetal;
 
-static_assert(sizeof(Pipeline::Shared) <= BIMETAL_SHARED_BYTES, "the host reserves too little shared memory");
+static_assert(Contract<Pipeline, Layout>::kHolds);
 
 extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(Pipeline::kThreads, BIMETAL_BLOCKS_PER_SM)
     gemm(const BIMETAL_GRID_CONSTANT GemmArgs args) {

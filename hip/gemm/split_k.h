@@ -7,12 +7,7 @@ namespace bimetal {
 
 using SumPack = Pack<Sum, 4>;
 
-// An Exchange is where the slices meet. It numbers a tile's patches, and a patch's packs in register order.
-//   open(), meet()              called by all the tile's threads, before and after the writes. meet() is false if
-//                               this block has nothing more to do
-//   write(patch, pack, sums)    one pack of this block's slice
-//   owns(patch)                 whether this block is the one to finish a patch
-//   read(slice, patch, pack)    one pack of any slice, of a patch that this block owns
+// hip/gemm/contract.h says what an Exchange is.
 template <class Layout, class Exchange>
 class SplitK {
  public:

@@ -11,6 +11,7 @@ import torch
 
 from bimetal import CompileError, TileConfig
 from bimetal.backends import kernel_args
+from bimetal.backends.jit import sources
 from bimetal.backends.jit.compiler import compile_source
 from bimetal.backends.kernel_args import Field, layout, layout_assertions, pack_layout
 from bimetal.backends.nvidia.nvrtc import Nvrtc
@@ -138,6 +139,23 @@ def test_reserving_too_little_shared_memory_fails_the_compile():
     source = build.kernel.source.replace(f"SHARED_BYTES {build.shared_bytes}", f"SHARED_BYTES {2 * build.stage_bytes}")
     with pytest.raises(CompileError, match="the host reserves too little shared memory"):
         compile_source(source, HOPPER)
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
+@pytest.mark.parametrize(
+    ("sound", "faulty", "message"),
+    [
+        ("const TileCoefficients& multiply(", "TileCoefficients multiply(", "must give const TileCoefficients"),
+        ("kPatchCols = kWarpN,", "kPatchCols = kWarpN / 2,", "a warp must hold a whole patch"),
+    ],
+)
+def test_a_pipeline_that_breaks_the_contract_fails_the_compile(target, sound, faulty, message, monkeypatch):
+    files, name = dict(sources.source_files()), "hip/gemm/mma/pipeline.h"
+    files[name] = files[name].replace(sound, faulty)
+    monkeypatch.setattr(sources, "source_files", lambda: files)
+    build = build_loop(TileConfig("mma", 64, 64, 128, 2, 2, 2), Variant(torch.int8), find_target(target))
+    with pytest.raises(CompileError, match=message):
+        build.kernel.compile(build.target)
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])

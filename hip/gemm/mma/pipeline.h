@@ -111,7 +111,7 @@ class Pipeline {
 
  private:
   // A pass holds its weights in registers and walks down the tokens, so promotion needs only one patch of partial sums.
-  static constexpr int kPassK = kPromotes ? lesser(kTileK, kGroupK) : Atom::kK, kPassAtoms = kPassK / Atom::kK;
+  static constexpr int kPassK = kPromotes ? lesser(kTileK, kPromotionK) : Atom::kK, kPassAtoms = kPassK / Atom::kK;
   static constexpr int kPasses = kTileK / kPassK, kPieces = kPasses * Layout::kPatches;
 
   // A whole step's, but each has registers only from its read to its last use.
@@ -128,7 +128,7 @@ class Pipeline {
         window.load(args_, work, step, threadIdx.x);
         Feed<kPieces>::end_other_loads();
       }
-      return step % Scales::kSteps * (kTileK / kGroupK);
+      return step % Scales::kSteps * (kTileK / kScaleGroup);
     }
     return 0;
   }

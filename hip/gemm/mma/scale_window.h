@@ -10,16 +10,16 @@ class alignas(16) ScaleWindow {
   using Scales = typename Accumulators<Layout>::Scales;
 
  public:
-  static constexpr int kGroups = BIMETAL_WINDOW_GROUPS, kSteps = kGroups * kGroupK / kTileK;
+  static constexpr int kGroups = BIMETAL_WINDOW_GROUPS, kSteps = kGroups * kScaleGroup / kTileK;
 
   // Starts at `step` of the work's slice. Reading several groups of a row at once makes row-major scales coalesce.
   BIMETAL_INLINE void load(const GemmArgs& args, const Work& work, int step, u32 thread) {
     constexpr int kRowsAtOnce = kTileThreads / kGroups;
     const int own_group = thread % kGroups, row = thread / kGroups;
-    const int group = (work.first_step + step) * (kTileK / kGroupK) + own_group;
+    const int group = (work.first_step + step) * (kTileK / kScaleGroup) + own_group;
 #pragma unroll 1
     for (int span = row; span * kSpan < work.size.col; span += kRowsAtOnce) {
-      const int block = u32(work.corner.col + span * kSpan) / kGroupK;
+      const int block = u32(work.corner.col + span * kSpan) / kScaleGroup;
       gather<1, 1>(args.b_scale, block_scale_offset(args, args.b_scale, work, block, group), 0, 1,
                    &b_[own_group][span]);
     }
