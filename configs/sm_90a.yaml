@@ -6,24 +6,25 @@ rates: {multiply_adds: 8490000, load_bytes: 43900, memory_bytes: 3460000}
 # From `bimetal fit benchmarks/timings/h100.jsonl.xz`.
 costs:
   wgmma:
-    launch_us: 2.19
-    drain_steps: 3.33            # of K, left when the last load arrives
+    launch_us: 2.26
+    drain_steps: 3.23            # of K, left when the last load arrives
     power_slowdown: 0.332        # share of the matrix units' time, on a full chip
+    weight_scale_us: 0.018       # each block scale that a warp applies to 16 rows
     load_latency_us: 1.77        # which a block's stages must cover
-    token_sharers: 4.15          # other blocks that a read of tokens serves, in a band of one row
-    weight_sharers: 0.264        # other blocks that a read of weights serves, for each further row of a band
+    token_sharers: 4.27          # other blocks that a read of tokens serves, in a band of one row
+    weight_sharers: 0.256        # other blocks that a read of weights serves, for each further row of a band
     chance_sharers: 5.63         # other clusters in a group of SMs, on a full chip
-    straddling_slowdown: 0.278   # share of L2's time, for each halving of the rows' alignment below 128 bytes
+    straddling_slowdown: 0.286   # share of L2's time, for each halving of the rows' alignment below 128 bytes
     idle_slowdown: 0.335         # share of memory's time, on an empty chip
-    paired_slowdown: 0.146       # share of the loads' time, where blocks pair up on SMs
-    tile_scales_us: 1.06         # between tiles, with block scales
-    output_bytes: 1.94           # loaded in the time that one result takes
-    exchange_bytes: 9.09         # loaded in the time that exchanging one of split-K's sums takes
-    slice_us: 0.113              # each slice of a tile 64 wide
+    paired_slowdown: 0.142       # share of the loads' time, where blocks pair up on SMs
+    tile_scales_us: 1.03         # between tiles, with block scales
+    output_bytes: 1.7            # loaded in the time that one result takes
+    exchange_bytes: 9.53         # loaded in the time that exchanging one of split-K's sums takes
+    slice_us: 0.0944             # each slice of a tile 64 wide
     last_slice_us: 0.842         # waiting for the last slice, on a full chip
     spare_sms_per_slice: 4.5     # which clusters leave over
     spare_sms_in_fours: 12       # which clusters of 4 or 8 leave over
-    overlap: 9.07                # exponent of the soft maximum of times that overlap
+    overlap: 9.34                # exponent of the soft maximum of times that overlap
 candidates:
   - tile: {loop: wgmma, m: 16, n: 32, k: 256, warps_m: 4, warps_n: 1, stages: 8, band: 4}
   - tile: {loop: wgmma, m: 16, n: 48, k: 256, warps_m: 4, warps_n: 1, stages: 6, band: 4}

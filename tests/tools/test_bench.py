@@ -98,7 +98,7 @@ def test_the_check_sees_one_wrong_element(damage):
 
 
 def test_the_grid_compares_like_with_like_and_survives_bad_peers(rig, monkeypatch, capsys):
-    def timed_gemm(*arguments, fast_accum):
+    def timed_gemm(*arguments, activation, fast_accum):
         rig.clock.append(4 if fast_accum else 5)
         return bimetal.gemm(*arguments, fast_accum=fast_accum)
 

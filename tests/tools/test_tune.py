@@ -60,7 +60,7 @@ def test_the_winners_become_what_is_selected(rig, monkeypatch, capsys):
     assert main([*TUNE, "--tokens", "40", "4", "100"]) == 0
     assert capsys.readouterr().out.count("(+25.0%)") == 3
     assert token_ranges() == [(1, 4), (5, 40), (41, 100)]
-    assert {build.kernel for build in trials.builds_to_try(rig, "int8")} == set(rig.compiled)
+    assert {build.kernel for build in trials._builds_to_try(rig, "int8")} == set(rig.compiled)
 
     monkeypatch.setenv("BIMETAL_CONFIGS", str(OUTPUT))
     bimetal.reload_configs()

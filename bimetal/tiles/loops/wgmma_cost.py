@@ -5,6 +5,7 @@ A launch is waves of blocks. Each lasts as long as its K loops or its share of t
 
 import math
 
+from bimetal.formats import GROUP
 from bimetal.tiles.config import Shape, TileConfig
 from bimetal.tiles.costs import Costs, overlapped
 from bimetal.tiles.loops.loop import Loop
@@ -38,7 +39,8 @@ def wgmma_microseconds(build: Loop, shape: Shape, split_k: int, costs: Costs) ->
     # Where two blocks fit on an SM, some SMs get two while others get none. Clusters are spread more evenly.
     unevenness = 1 + costs.paired_slowdown * (is_small and split_k == 1 and fill > 0.5)
 
-    multiply = build.computed_m * tile.n / costs.multiply_adds  # this and the latency are for each byte of K
+    multiply = build.computed_m * tile.n / costs.multiply_adds  # these three are for each byte of K
+    scaling = build.has_block_scales * build.slabs * (build.warp_n // build.scale_span) * costs.weight_scale_us / GROUP
     latency = costs.load_latency_us / (tile.stages * tile.k)
     block_traffic = shape.batch * (shape.m + shape.n) * shape.k * unevenness / blocks
     epilogue = costs.output_bytes * max(rows, 64) * tile.n / costs.load_bytes / split_k
@@ -49,7 +51,8 @@ def wgmma_microseconds(build: Loop, shape: Shape, split_k: int, costs: Costs) ->
     def wave(count: int, pause: float) -> float:
         busy = count / processors
         loads = _l2_reads(tile, shape, split_k, count, busy, costs) * unevenness * busy / costs.load_bytes
-        k_loop = k * overlapped(costs.overlap, multiply * (1 + costs.power_slowdown * busy**2), loads, latency)
+        arithmetic = multiply * (1 + costs.power_slowdown * busy**2) + scaling
+        k_loop = k * overlapped(costs.overlap, arithmetic, loads, latency)
         memory = count * block_traffic * (1 + costs.idle_slowdown * (1 - busy)) / costs.memory_bytes
         return overlapped(costs.overlap, k_loop + pause, memory)
 

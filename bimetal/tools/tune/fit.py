@@ -62,8 +62,8 @@ def hold_out(races: Sequence[Race]) -> tuple[list[Race], list[Race]]:
 
 
 def regret(races: Sequence[Race], costs: Costs) -> float:
-    """How much longer the model's choices take than the best tiles, as a geometric mean."""
-    ratios = (min(race, key=lambda sample: sample.predicted(costs)).us / race[0].us for race in races)
+    """How much longer the model's choices take than the best tiles, as a geometric mean. A tie goes badly."""
+    ratios = (min(race[::-1], key=lambda sample: sample.predicted(costs)).us / race[0].us for race in races)
     return statistics.geometric_mean(ratios) - 1
 
 
