@@ -107,6 +107,7 @@ def test_the_grid_compares_like_with_like_and_survives_bad_peers(rig, monkeypatc
     monkeypatch.setitem(peers.PEERS, "bf16", fake_peer(rig, {"cheat": 1}, factor=1.02))
     monkeypatch.setitem(sys.modules, "humming.layer", None)
     monkeypatch.setitem(sys.modules, "deep_gemm", None)
+    monkeypatch.setitem(sys.modules, "mslk", None)
     monkeypatch.setenv("CUTLASS_PEERS", "nowhere")
     assert main(["bench", *SMALL]) == 0
 
@@ -117,11 +118,20 @@ def test_the_grid_compares_like_with_like_and_survives_bad_peers(rig, monkeypatc
     assert set(rows) == {(mode, m) for mode in MODES for m in (3, 128)}
     assert (rows["fp8", 3]["us"], rows["fp8", 3]["peer_us"]) == (5, {"tiled": 10})
     assert (rows["fp8_fast", 3]["us"], rows["fp8_fast", 3]["peer_us"]) == (4, {"tiled": 10, "quick_fast": 6})
+    # The spacers alone take this rig one microsecond, which two launches share.
+    assert rows["fp8", 3]["spaced"] == {"us": 4.5, "peer_us": {"tiled": 9.5}}
     assert len(rig.compiled) == 8
     text = capsys.readouterr().out
     assert cells(text, "fp8")[0][:4] == ["2.00", "2.00", "-", "2.00"]
     assert cells(text, "fp8_fast")[0][:4] == ["1.50", "1.50", "-", "1.50"]
-    for note in ("humming is absent", "deepgemm is absent from 2 rows", "no builds in nowhere", "wrong result"):
+    assert cells(text, "fp8")[1][:4] == ["2.11", "2.11", "-", "2.11"]
+    for note in (
+        "humming is absent",
+        "mslk is absent",
+        "deepgemm is absent from 2 rows",
+        "no builds in nowhere",
+        "wrong result",
+    ):
         assert note in text
 
 

@@ -1,6 +1,7 @@
 """The main section: our GEMM beside every peer's, for each mode, weight and token count."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from bimetal.tools.timing.operands import TOLERANCE, Operand, cold_copies, rando
 from bimetal.tools.timing.rig import Rig
 
 OURS = "bimetal"
+_MOST_SPACED_TOKENS = 512  # beyond this, what precedes a launch hardly matters
 _PREFETCH_BYTES = (0, 8 << 20)
 
 
@@ -74,29 +76,32 @@ def _measure_weight(rig: Rig, settings: Settings, modes: Sequence[str], n: int, 
     for m in settings.tokens:
         a = random_tokens(rig, data_mode, m, k)
         expected = a.real @ weight.real.t()
-        contest = Contest(rig, len(copies))
+        chained, calls = Contest(rig, len(copies)), {}
         for name, bind in binds.items():
             try:
-                call = bind(a)
+                calls[name] = bind(a)
             except Exception as error:
-                contest.fail(name, error)
-            else:
-                contest.enter(name, call, functools.partial(_check, name, a, weight, expected))
-        times = contest.run(rest=rest_for(m))
+                chained.fail(name, error)
+        contests = [chained, Contest(rig, len(copies), spaced=True)] if m <= _MOST_SPACED_TOKENS else [chained]
+        for contest, (name, call) in itertools.product(contests, calls.items()):
+            contest.enter(name, call, functools.partial(_check, name, a, weight, expected))
+        times = [contest.run(rest=rest_for(m)) for contest in contests]
+        failed = {name: why for contest in contests for name, why in contest.failed.items()}
         for mode in modes:
             ours = f"{OURS}/{mode}"
+            first, *second = ({"us": each.get(ours), "peer_us": _best_of_each_peer(each, mode)} for each in times)
             yield {
                 "mode": mode,
                 "m": m,
                 "n": n,
                 "k": k,
                 "tile": str(select_tile(Shape(m, n, k), rig.variant(mode), rig.target).build.tile),
-                "us": times.get(ours),
-                "failure": contest.failed.get(ours),
-                "peer_us": _best_of_each_peer(times, mode),
-                "peer_failures": absent | {name: why for name, why in contest.failed.items() if _may_face(name, mode)},
+                **first,
+                **({"spaced": second[0]} if second else {}),
+                "failure": failed.get(ours),
+                "peer_failures": absent | {name: why for name, why in failed.items() if _may_face(name, mode)},
                 "read_us": read_us,
-                "errors": {name: e for name, e in contest.errors.items() if name == ours or _may_face(name, mode)},
+                "errors": {name: e for name, e in chained.errors.items() if name == ours or _may_face(name, mode)},
             }
 
 

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import functools
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -81,6 +82,8 @@ def _deepgemm(mode: str, weight: Operand, copies: list[Tensor]) -> Contestants:
         return
     import deep_gemm
 
+    deep_gemm._C.set_pdl(True)  # overlapped launches, which are off by default
+
     def bind(a: Operand) -> Call:
         scale, out = deep_gemm.get_mn_major_tma_aligned_tensor(a.scale), _output(a, weight)
 
@@ -123,4 +126,22 @@ def _humming(mode: str, weight: Operand, copies: list[Tensor]) -> Contestants:
     yield "humming", lambda a: lambda i: layers[i](a.q, input_scale=a.scale)
 
 
-PEERS = {"torch": _torch, "bf16": _bf16, "cutlass": _cutlass, "deepgemm": _deepgemm, "humming": _humming}
+def _mslk(mode: str, weight: Operand, copies: list[Tensor]) -> Contestants:
+    if mode == "int8":
+        return
+    importlib.import_module("mslk")
+    ops, weight_scale = torch.ops.mslk, weight.scale.t().contiguous()
+
+    def by_row(fast: bool, a: Operand) -> Call:
+        return lambda i: ops.f8f8bf16_rowwise(a.q, copies[i], a.scale, weight.scale, None, fast)
+
+    def by_group(a: Operand) -> Call:
+        scale = a.scale.t().contiguous()
+        return lambda i: ops.f8f8bf16_groupwise(a.q, copies[i], scale, weight_scale)
+
+    yield "mslk", by_group if mode == "fp8_block" else functools.partial(by_row, False)
+    if mode == "fp8":
+        yield "mslk_fast", functools.partial(by_row, True)
+
+
+PEERS = {"torch": _torch, "bf16": _bf16, "cutlass": _cutlass, "deepgemm": _deepgemm, "humming": _humming, "mslk": _mslk}

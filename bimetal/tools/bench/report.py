@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from bimetal.tools.bench.results import Results, best_peer_us, geometric_mean, limit_us, ratio, speed_over, tops
+from bimetal.tools.bench.results import Results, best_peer_us, geometric_mean, limit_us, ratio, spaced, speed_over, tops
 from bimetal.tools.bench.sections import SECTIONS, Section
 from bimetal.tools.bench.settings import PHASES, Record, phase_of
 from bimetal.tools.output import grouped, number, table
@@ -19,6 +19,11 @@ def _shape(record: Record) -> str:
     return f"{record['n']}x{record['k']}, M={record['m']}"
 
 
+def _spaced_cells(record: Record) -> list[str]:
+    each = record.get("spaced", {"us": None, "peer_us": {}})
+    return [number(each["us"], ".1f"), number(best_peer_us(each), ".1f"), number(speed_over(each))]
+
+
 def _mode_table(records: list[Record], share: Figure) -> str:
     peers = sorted({peer for record in records for peer in record["peer_us"]})
     rows = (
@@ -29,10 +34,11 @@ def _mode_table(records: list[Record], share: Figure) -> str:
             *(number(record["peer_us"].get(peer), ".1f") for peer in peers),
             number(speed_over(record)),
             number(share(record), ".0%"),
+            *_spaced_cells(record),
         ]
         for record in records
     )
-    return table(["N x K", "M", "bimetal", *peers, "speed", "of limit"], rows)
+    return table(["N x K", "M", "bimetal", *peers, "speed", "of limit", "spaced", "best peer", "speed"], rows)
 
 
 def _means_row(label: str, records: list[Record], figure: Figure, form: str) -> list[str]:
@@ -68,7 +74,9 @@ def _grid_blocks(records: list[Record], peak_tops: float | None) -> Iterator[str
         speeds.append(
             _means_row("fp8_block, DeepGEMM alone", modes["fp8_block"], lambda r: speed_over(r, "deepgemm"), ".2f")
         )
-    yield f"### Our speed over the best peer's (geometric means)\n\n{table(header, speeds)}"
+    yield f"### Our speed over the best peer's, with launches chained (geometric means)\n\n{table(header, speeds)}"
+    if after := [_means_row(mode, spaced(rows), speed_over, ".2f") for mode, rows in modes.items() if spaced(rows)]:
+        yield f"### The same, spaced: each launch after a torch kernel\n\n{table(header, after)}"
     if peak_tops:
         shares = table(header, [_means_row(mode, rows, share, ".0%") for mode, rows in modes.items()])
         yield f"### Share of the limit: {peak_tops:g} TOPS, or one read of the weight\n\n{shares}"

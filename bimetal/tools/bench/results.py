@@ -19,7 +19,7 @@ from bimetal.tools.bench.settings import Record
 from bimetal.tools.timing.rig import Rig
 
 VERSION = 1
-_PACKAGES = ("cuda-bindings", "hip-python", "triton", "sgl-deep-gemm", "deep-gemm", "humming-kernels")
+_PACKAGES = ("cuda-bindings", "hip-python", "triton", "sgl-deep-gemm", "deep-gemm", "humming-kernels", "mslk-cuda")
 
 
 def installed_version(package: str) -> str | None:
@@ -77,6 +77,11 @@ def ratio(numerator: float | None, denominator: float | None) -> float | None:
 def geometric_mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value]
     return statistics.geometric_mean(known) if known else None
+
+
+def spaced(records: Iterable[Record]) -> list[Record]:
+    """Those that were also timed after a torch kernel, with those times in place of the chained ones."""
+    return [record | record["spaced"] for record in records if "spaced" in record]
 
 
 def best_peer_us(record: Record) -> float | None:
