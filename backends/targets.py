@@ -27,7 +27,7 @@ class Target:
     @property
     def widens_fp8(self) -> bool:
         """Whether FP8 mma.sync is really fp16's, with operands that take twice the registers."""
-        return self.name in ("sm_90a", "sm_100", "sm_103")
+        return self.name in ("sm_90a", "sm_100", "sm_103", "sm_107", "sm_110")
 
 
 _FN, _FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz

@@ -7,7 +7,10 @@
 // Keeps a kernel's argument where the copy engine can read the tensor maps in it.
 #define BIMETAL_GRID_CONSTANT __grid_constant__
 #define BIMETAL_OFFSET_OF(Struct, field) ((size_t)__INTADDR__(&((Struct*)0)->field))
-#define BIMETAL_LAUNCH_BOUNDS(threads, blocks_per_sm) __launch_bounds__(threads, blocks_per_sm)
+// An SM of sm_107 holds only 1024 threads, and the assembler ignores bounds that ask for more.
+#define BIMETAL_LAUNCH_BOUNDS(threads, blocks_per_sm) \
+  __launch_bounds__(threads,                          \
+                    __CUDA_ARCH__ == 1070 && (threads) * (blocks_per_sm) > 1024 ? 1024 / (threads) : blocks_per_sm)
 
 namespace bimetal {
 

@@ -143,6 +143,7 @@ class Pipeline {
 
   BIMETAL_INLINE void multiply_in_place(const Work& work, Accumulators<Layout>& accumulators) {
     const auto sums = [&](int slab) { return accumulators.sums + slab * kSlabValues; };
+    accumulators.clear();  // the first wgmma ignores them, but NVRTC 12.8 serialises one with undefined inputs
     u32 previous_slot = 0;
     int step = 0;
 #pragma unroll 1

@@ -20,7 +20,8 @@ from bimetal.ops.core.op import all_kernels
 from bimetal.ops.gemm.kernels import gemm_variants
 from bimetal.tiles.config import MODES, Shape, Variant
 from bimetal.tiles.loops import build_loop
-from bimetal.tiles.selection import listed_builds, select_tile
+from bimetal.tiles.selection import default_loop, listed_builds, select_tile
+from tests.kernels.other_nvrtc import OtherNvrtc
 from tests.support import EPILOGUES
 
 HOPPER = find_target("sm_90a")
@@ -97,6 +98,26 @@ def test_the_other_kernels(target):
     for kernel in kernels:
         print(kernel)
         assert_stays_in_registers(json.loads(kernel.compile(target, Inspector())))
+
+
+def builds_for_another_release(target):
+    """Every tile in every mode. The epilogues take turns."""
+    builds = [build for mode in MODES for build in listed_builds(Variant.of_mode(mode), target)]
+    builds = [build for build in builds if build.tile.loop == default_loop(target)]
+    return [dataclasses.replace(build, epilogue=name) for build, name in zip(builds, itertools.cycle(EPILOGUES))]
+
+
+@pytest.mark.parametrize("build", builds_for_another_release(HOPPER), ids=name_of)
+def test_nvrtc_12_8_neither_serialises_nor_spills(build):
+    assert_stays_in_registers({"log": build.kernel.compile(HOPPER, OtherNvrtc("12.8")).decode()})
+
+
+@pytest.mark.parametrize("name", ["sm_107", "sm_110"])
+def test_the_newest_chips_do_not_spill(name):
+    target = find_target(name)
+    for kernel in [*(build.kernel for build in builds_for_another_release(target)), *all_kernels(target, modes=())]:
+        print(kernel)
+        assert_stays_in_registers({"log": kernel.compile(target, OtherNvrtc("13.5")).decode()})
 
 
 def test_a_stack_frame_is_noticed():
