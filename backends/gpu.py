@@ -1,6 +1,7 @@
 """What the rest of the package asks of a GPU, whoever made it."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,10 @@ class Geometry:
     cluster: int = 1
     overlaps: bool = False  # the kernel calls await_previous_kernel(), so it may start early where the chip allows
 
+    @property
+    def threads(self) -> int:
+        return math.prod((*self.grid, *self.block))
+
     @classmethod
     def line(cls, blocks: int, threads: int, shared_bytes: int = 0, cluster: int = 1) -> "Geometry":
         """As our own kernels are launched."""
@@ -51,6 +56,10 @@ class Gpu(ABC):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
+
+    def largest_cluster(self, function: Handle, geometry: Geometry) -> int:
+        """How many such blocks a cluster can have here. A MIG slice holds fewer than the whole chip."""
+        return 1
 
     @abstractmethod
     def load_module(self, image: bytes) -> Handle: ...

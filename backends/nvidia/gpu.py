@@ -117,6 +117,11 @@ class NvidiaGpu(Gpu):
         if size > self._call_here("cuFuncGetAttribute", limit, function):
             self._call_here("cuFuncSetAttribute", function, limit, size)
 
+    def largest_cluster(self, function: Handle, geometry: Geometry) -> int:
+        self._allow_shared_memory(function, geometry.shared_bytes)
+        config = self._launch_config(Geometry(geometry.grid, geometry.block, geometry.shared_bytes))
+        return max(1, int(self._call_here("cuOccupancyMaxPotentialClusterSize", function, config)))
+
     def prepare_launch(self, function: Handle, args: KernelArgs, geometry: Geometry) -> Launch:
         if geometry.shared_bytes:
             self._allow_shared_memory(function, geometry.shared_bytes)

@@ -1,5 +1,6 @@
 """Argument checks. Each error names the argument, what was given and what is needed."""
 
+import math
 from collections.abc import Collection, Sequence
 from numbers import Real
 
@@ -11,6 +12,7 @@ from bimetal.backends.gpu import MAX_LAUNCH_THREADS, Gpu
 from bimetal.ops.core.refusals import one_of, refusal, shape_error
 
 MAX_EXTENT = 2**31 - 2**16  # kernels count rows and columns in 32 bits, and may step a little past the end
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
 def check_dtype(name: str, dtype: object, allowed: Collection[torch.dtype], of: str = "") -> None:
@@ -24,6 +26,9 @@ def check_tensor(
     """`beside` names the tensor whose device it must share."""
     if not isinstance(value, Tensor):
         raise refusal(TypeError, name, f" is {type(value).__name__}; it must be a tensor")
+    if value.layout != torch.strided or value.is_nested:
+        kind = "nested" if value.is_nested else str(value.layout)
+        raise refusal(TypeError, name, f" is a {kind} tensor; it must be an ordinary, strided one")
     check_dtype(name, value.dtype, dtypes, "'s dtype")
     if beside and value.device != beside[1].device:
         raise refusal(
@@ -43,6 +48,17 @@ def check_number(name: str, value: object, needed: str = "a number") -> None:
         raise refusal(TypeError, name, f" is {type(value).__name__}; it must be {needed}")
 
 
+def check_float32(name: str, value: float) -> None:
+    """Kernels take a number in float32."""
+    if 0 < abs(value) <= 2**-150 or _FLOAT32_OVERFLOW <= abs(value) < math.inf:
+        raise refusal(ValueError, name, f" is {value}; it must be within float32's range, from 1e-45 to 3.4e38")
+
+
+def check_flag(name: str, value: object) -> None:
+    if value not in (True, False, None):
+        raise refusal(TypeError, name, f" is {value!r}; it must be True or False")
+
+
 def check_integer(name: str, value: object, least: int, most: int | None = None) -> None:
     if not isinstance(value, int) or isinstance(value, bool):
         raise refusal(TypeError, name, f" is {type(value).__name__}; it must be an integer")
@@ -51,8 +67,9 @@ def check_integer(name: str, value: object, least: int, most: int | None = None)
         raise refusal(ValueError, name, f" is {value}; it must be {needed}")
 
 
-def check_launch_size(name: str, shape: Sequence[int], threads: int) -> None:
-    if threads > MAX_LAUNCH_THREADS:
+def check_launch_size(name: str, shape: Sequence[int], threads: int, items: int = 0) -> None:
+    """`items` of work are counted in 32 bits, however few blocks share them."""
+    if threads > MAX_LAUNCH_THREADS or items > MAX_EXTENT:
         raise refusal(ValueError, name, f" has shape {list(shape)}, too large for one launch; split it")
 
 

@@ -60,7 +60,8 @@ def declare(
     """
 
     def decorate(planner: Any) -> Any:
-        signature, run = inspect.signature(planner), planned(planner, writes, varying)
+        signature = inspect.signature(planner)
+        run: Any = planned(planner, lambda *given: dispatch(*given), writes, varying)
         parameters, result = signature.parameters.values(), get_args(signature.return_annotation)[-1]
         scope = {"run": run, **{f"convert_{name}": convert for name, convert in converts.items()}}
         arguments = listed(f"convert_{name}({name})" if name in converts else name for name in signature.parameters)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from bimetal.backends.torch_internals import likeness_test
 from bimetal.ops.core.generate import generate, listed
-from bimetal.ops.core.overlap import guarding_writes
+from bimetal.ops.core.memory import check_storage, guarding_writes, has_own_memory
 from bimetal.tiles.selection import forget_tables
 
 _Result = TypeVar("_Result")
@@ -39,7 +39,8 @@ _RUN = """
             return plan({operands})
     return keep(key, make_plan({arguments}), {tensors})({operands})
 """
-
+# A nested tensor would abort the test of likeness. A freed one has its offset for an address, which no GPU's is.
+_TENSOR_KEY = "{0}.is_nested, {0}.numel(), at & 15 if (at := {0}.data_ptr()) >> 32 else (at & 15, not at)"
 
 # Each with the test of its tensors, which compares them far sooner than Python could read them into a key.
 plans: OrderedDict[object, tuple[tuple[Callable[..., bool], Plan[Any]], ...]] = OrderedDict()
@@ -63,14 +64,24 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=plans.clear)
 
 
+def _may_wrap(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def takes(parameter: inspect.Parameter, kind: type) -> bool:
     return parameter.annotation is kind or kind in get_args(parameter.annotation)
 
 
 def planned(
-    planner: Callable[..., Plan[_Result]], writes: Collection[str] = (), varying: Collection[str] = ()
+    planner: Callable[..., Plan[_Result]],
+    dispatch: Callable[..., _Result],
+    writes: Collection[str] = (),
+    varying: Collection[str] = (),
 ) -> Callable[..., _Result]:
-    """A function that finds or makes a plan, and runs it. It takes all arguments by position, a tensor first."""
+    """A function that finds or makes a plan, and runs it. It takes all arguments by position, a tensor first.
+
+    Calls with a tensor that has no memory of its own are left to `dispatch`, through which torch unwraps it.
+    """
     parameters = inspect.signature(planner).parameters
     operands = [
         name for name, each in parameters.items() if takes(each, Tensor) or takes(each, float) or name in varying
@@ -81,15 +92,22 @@ def planned(
 
     def make_plan(*arguments: Any) -> Plan[_Result]:
         given = dict(zip(parameters, arguments, strict=True))
+        for name, value in given.items():
+            if isinstance(value, Tensor):
+                check_storage(name, value)
         return guarding_writes(planner(**given), {name: given[name] for name in operands}, writes)
 
     @functools.cache
     def for_types(*types: type) -> Any:
         tensors = [name for name, kind in zip(parameters, types, strict=True) if issubclass(kind, Tensor)]
-        key = listed([*values, *(f"{name}.numel() << 4 | {name}.data_ptr() & 15" for name in tensors)])
+        key = listed([*values, *(_TENSOR_KEY.format(name) for name in tensors)])
         lists = {"arguments": listed(parameters), "operands": listed(operands), "tensors": listed(tensors)}
         body = _RUN.format(first=positional[0].name, key=key, **lists)
-        return generate("run", positional, body, make_plan=make_plan, plans=plans, keep=_keep)
+        run = generate("run", positional, body, make_plan=make_plan, plans=plans, keep=_keep)
+        wrappers = [index for index, kind in enumerate(types) if issubclass(kind, Tensor) and _may_wrap(kind)]
+        if wrappers:
+            return lambda *given: (run if all(has_own_memory(given[i]) for i in wrappers) else dispatch)(*given)
+        return run
 
     body = f"return for_types({listed(f'type({name})' for name in parameters)})({listed(parameters)})"
     return generate("run", positional, body, for_types=for_types)  # type: ignore[no-any-return]

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from bimetal.ops.core.generate import generate, listed
 from bimetal.ops.core.plans import takes
+from bimetal.ops.core.refusals import refusal
 
 _library = torch.library.Library("bimetal", "DEF")
 
@@ -56,6 +57,24 @@ def _schema_parameters(parameters: Sequence[Parameter]) -> list[Parameter]:
     return [*positional, *keywords, *twins]
 
 
+def _faking(fake: Callable[..., Any] | None, /, **given: Any) -> Any:
+    """torch takes this way if any one tensor is on the meta device, and a real `out` would then be left unwritten."""
+    (first, like), *others = ((name, value) for name, value in given.items() if isinstance(value, Tensor))
+    for name, tensor in others:
+        if tensor.device != like.device:
+            raise refusal(ValueError, name, f" is on {tensor.device}; it must be on {like.device}, as ", first, " is")
+    return fake and fake(**given)
+
+
+def _local(name: str, value: Any) -> Any:
+    """The ops have no rules for sharding, but a DTensor that every rank holds whole is just a tensor."""
+    if type(value).__name__ != "DTensor":
+        return value
+    if not all(placement.is_replicate() for placement in value.placements):
+        raise refusal(ValueError, name, f" is a DTensor in {value.placements}; pass its to_local() or full_tensor()")
+    return value.to_local()
+
+
 def define_op(
     name: str,
     declared: Sequence[Parameter],
@@ -84,7 +103,7 @@ def define_op(
         implementing = functools.partial(generate, name, parameters, body, defaults=defaults)
         _library.impl(name, implementing(function=function), "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # results carry no gradient
-        torch.library.register_fake(op, implementing(function=fake or (lambda **_: None)), lib=_library)
+        torch.library.register_fake(op, implementing(function=functools.partial(_faking, fake)), lib=_library)
         return op
 
     out_op = None
@@ -97,7 +116,7 @@ def define_op(
     op = register(name, parameters, fake, writes)
 
     def dispatch(*arguments: Any) -> Any:
-        given = dict(zip(names, arguments, strict=True))
+        given = {name: _local(name, value) for name, value in zip(names, arguments, strict=True)}
         for tensor, twin in twins.items():
             if not isinstance(given[tensor], Tensor):
                 given[tensor], given[twin] = None, given[tensor]

@@ -15,7 +15,7 @@ from bimetal.ops.core.launcher import Launcher
 from bimetal.ops.gemm.problem import COEFFICIENTS, Operands, Problem
 from bimetal.tiles.config import Shape
 from bimetal.tiles.loops.loop import Epilogue, Loop
-from bimetal.tiles.selection import MAX_WORKSPACE_BYTES, select_tile
+from bimetal.tiles.selection import MAX_WORKSPACE_BYTES, select_tile, with_split
 
 Strides = tuple[int, ...]  # of the three dimensions in Problem.sizes
 
@@ -69,8 +69,11 @@ def gemm_launcher(problem: Problem, gpu: Gpu, operands: Operands, strides: dict[
     out_is_aligned = has_aligned_rows and _is_aligned(operands.out)
     build = select_tile(shape, problem.variant, gpu.target, problem.config).build
     build = dataclasses.replace(build, epilogue=_simplest_epilogue(problem, operands, out_is_aligned))
-    tiles, split_k = build.count_tiles(shape), build.tile.split_k
-    check_launch_size("the output", problem.out_shape, tiles * split_k * build.threads)
+    tiles = build.count_tiles(shape)
+    check_launch_size("the output", problem.out_shape, build.geometry(shape).threads, tiles * build.tile.split_k)
+    function = load_kernel(build.kernel, gpu)
+    if build.tile.split_k > 1 and (geometry := build.geometry(shape)).cluster > 1:
+        build = with_split(build, min(build.tile.split_k, gpu.largest_cluster(function.handle, geometry)))
 
     args, samples = build.kernel.new_args(), operands._asdict()
     _set_schedule(args, build, shape)
@@ -87,8 +90,7 @@ def gemm_launcher(problem: Problem, gpu: Gpu, operands: Operands, strides: dict[
     followers = build.fill_args(args, gpu, shape, out_item, all(map(_is_aligned, operands[2:4])))
 
     allocators = {"out": gpu.allocator(problem.out_shape, problem.out_dtype)} if operands.out is None else {}
-    if split_k > 1 and (each := build.slice_workspace_bytes(shape)):
-        allocators["partial_sums"] = gpu.allocator((split_k * each,), torch.uint8)
+    if build.tile.split_k > 1 and (each := build.slice_workspace_bytes(shape)):
+        allocators["partial_sums"] = gpu.allocator((build.tile.split_k * each,), torch.uint8)
         allocators["arrivals"] = functools.partial(_arrival_counters, gpu, tiles)
-    function = load_kernel(build.kernel, gpu)
     return Launcher(function, args, build.geometry(shape), samples, allocators, ["out"], followers)

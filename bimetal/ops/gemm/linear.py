@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, weight_format
-from bimetal.ops.core.checks import check_number, check_tensor
+from bimetal.ops.core.checks import check_float32, check_number, check_tensor
 from bimetal.ops.core.op import needs_dispatcher
 from bimetal.ops.core.plans import Plan, planned
 from bimetal.ops.core.refusals import calling, shape_error
@@ -35,15 +35,17 @@ def linear(
     Block scales on the weight give `x` a scale per group of 128, and any others a scale per token. `input_scale`
     fixes `x`'s scale instead.
     """
-    if not needs_dispatcher(x):
-        return _run_linear(x, _plain_weight(weight), weight_scale, bias, input_scale, activation)
+    run = _by_ops if needs_dispatcher(x) else _by_plan
+    return run(x, _plain_weight(weight), weight_scale, bias, input_scale, activation)
+
+
+def _by_ops(x: Tensor, weight: Tensor, weight_scale: Any, bias: Any, input_scale: Any, activation: Any) -> Tensor:
     granularity = weight_format(weight, weight_scale, prefers_blocks=True).for_inputs().granularity
     q, scale = quantize(x, weight.dtype, granularity, input_scale)
     return gemm(q, weight, scale, weight_scale, bias, out_dtype=x.dtype, activation=activation)
 
 
-@planned
-def _run_linear(
+def _plan_linear(
     x: Tensor,
     weight: Tensor,
     weight_scale: Tensor | float,
@@ -56,18 +58,26 @@ def _run_linear(
     check_tensor("weight", weight, BYTE_TYPES, ("x", x))
     if weight.dim() != 2 or x.shape[-1:] != weight.shape[-1:]:
         raise shape_error("weight", weight, f"[N, K], with K as in x, which has shape {list(x.shape)}")
+    if isinstance(weight_scale, Tensor):
+        check_tensor("weight_scale", weight_scale, FLOAT_TYPES, ("x", x))
     inputs = weight_format(weight, weight_scale, prefers_blocks=True).for_inputs()  # as `quantize` shapes them
     q = x.new_empty(x.shape, dtype=weight.dtype)  # it and `scale` stand in for the quantizer's results
     scale = x.new_empty(inputs.scale_shape(x.shape), dtype=torch.float32) if input_scale is None else input_scale
     multiply = calling(_NAMES, plan_gemm, Operands(q, weight, scale, weight_scale, bias), Options(x.dtype, activation))
     quantizer = calling({"scale": "input_scale"}, plan_quantize, x, inputs, input_scale)
+    has_number = not isinstance(weight_scale, Tensor)
     rest = tuple(Operands._field_defaults.values())[1:]
 
     def run(x: Tensor, weight: Tensor, weight_scale: Any, bias: Any, input_scale: Any) -> Tensor:
+        if has_number:
+            check_float32("weight_scale", weight_scale)
         q, scale = quantizer(x, input_scale)
         return multiply(q, weight, scale if input_scale is None else input_scale, weight_scale, bias, *rest)
 
     return run
+
+
+_by_plan = planned(_plan_linear, _by_ops)
 
 
 def conv1x1(

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, cast
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from bimetal.backends.cpu import gemm as cpu
 from bimetal.backends.cpu.numbers import round_to
 from bimetal.formats import GROUP
-from bimetal.ops.core.checks import check_integer, merged_strides
+from bimetal.ops.core.checks import check_float32, check_integer, merged_strides
 from bimetal.ops.core.plans import Plan
 from bimetal.ops.gemm.launch import Strides, gemm_launcher
 from bimetal.ops.gemm.problem import MAX_ROW_BYTES, SCALAR, Operands, Options, Problem, describe
@@ -19,12 +20,22 @@ from bimetal.ops.gemm.problem import MAX_ROW_BYTES, SCALAR, Operands, Options, P
 def plan_gemm(operands: Operands, options: Options) -> Plan[Tensor]:
     """The plan takes the fields of `Operands`."""
     plan = _plan_for(describe(operands, options), operands, options)
+    numbers = [(index, name) for index, name in enumerate(Operands._fields) if _is_given_number(operands, name)]
 
-    def checking_zero_point(*given: Any) -> Tensor:
-        check_integer("a_zero_point", Operands(*given).a_zero_point, -128, 127)
+    def checking_numbers(*given: Any) -> Tensor:
+        for index, name in numbers:
+            if name == "a_zero_point":
+                check_integer(name, given[index], -128, 127)
+            else:
+                check_float32(name, given[index])
         return plan(*given)
 
-    return checking_zero_point if type(operands.a_zero_point) is int else plan
+    return checking_numbers if numbers else plan
+
+
+def _is_given_number(operands: Operands, name: str) -> bool:
+    value = getattr(operands, name)
+    return isinstance(value, Real) and value != Operands._field_defaults.get(name)
 
 
 def plan_converted(convert: Callable[[Operands], Operands], operands: Operands, options: Options) -> Plan[Tensor]:

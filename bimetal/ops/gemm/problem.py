@@ -10,7 +10,7 @@ from torch import Tensor
 from bimetal.backends.gpu import Gpu
 from bimetal.backends.selector import find_gpu
 from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, Format, count_groups, weight_format
-from bimetal.ops.core.checks import MAX_EXTENT, check_dtype, check_fp8_kind, check_number, check_tensor
+from bimetal.ops.core.checks import MAX_EXTENT, check_dtype, check_flag, check_fp8_kind, check_number, check_tensor
 from bimetal.ops.core.refusals import one_of, refusal, shape_error
 from bimetal.tiles.config import Shape, TileConfig, Variant
 
@@ -163,6 +163,7 @@ def describe(operands: Operands, options: Options) -> Problem:
     if gpu and a.dtype in FP8_TYPES and not gpu.target.fp8_types:
         chip = f"{gpu.name} ({gpu.target.name})"
         raise refusal(TypeError, "a", f" is FP8, but {chip} has no FP8 matrix units; quantize to int8")
+    check_flag("fast_accum", options.fast_accum)
     if options.activation not in ACTIVATIONS:
         raise ValueError(f"activation is {options.activation!r}; it must be {one_of(map(repr, ACTIVATIONS))}")
 

@@ -12,7 +12,15 @@ from bimetal.backends.gpu import Gpu
 from bimetal.backends.kernel_args import dtype_code
 from bimetal.backends.selector import find_gpu
 from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, GRANULARITIES, GROUP, Format
-from bimetal.ops.core.checks import MAX_EXTENT, check_dtype, check_fp8_kind, check_number, check_tensor, merged_strides
+from bimetal.ops.core.checks import (
+    MAX_EXTENT,
+    check_dtype,
+    check_float32,
+    check_fp8_kind,
+    check_number,
+    check_tensor,
+    merged_strides,
+)
 from bimetal.ops.core.launcher import Launcher
 from bimetal.ops.core.op import declare
 from bimetal.ops.core.plans import Plan
@@ -87,6 +95,7 @@ def plan_quantize(x: Tensor, wanted: Format, given: Any) -> Plan[Any]:
     def checking_scale(x: Tensor, scale: float) -> Any:
         if not 0 < scale < math.inf:
             raise ValueError(f"scale is {scale}; it must be positive and finite")
+        check_float32("scale", scale)
         return plan(x, scale)
 
     return checking_scale

@@ -20,12 +20,12 @@ from bimetal.ops.core.refusals import calling, refusal
 def test_calls_share_a_plan_only_if_they_are_alike():
     made = []
 
-    @planned
-    def run(x: Tensor, y: Tensor | float, alpha: float = 1.0, mode: int = 0):
+    def planner(x: Tensor, y: Tensor | float, alpha: float = 1.0, mode: int = 0):
         number = len(made)
         made.append(number)
         return lambda x, y, alpha: number
 
+    run = planned(planner, pytest.fail)
     memory = torch.zeros(64)
     x, other = memory[:8].view(2, 4), memory[16:24].view(2, 4)
     unlike = [

@@ -1,11 +1,13 @@
-"""For ops that write to their arguments: such a tensor may share no memory with itself, or with another."""
+"""The memory behind a call's tensors: it must exist, and what is written may overlap nothing."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from bimetal.backends.torch_internals import increment_versions
+from bimetal.ops.core.refusals import refusal
 
 
 def _dimensions(tensor: Tensor) -> list[tuple[int, int]]:
@@ -18,6 +20,22 @@ def _byte_span(tensor: Tensor) -> int:
     """From its first byte to the end of its last element."""
     spans = (stride * (size - 1) for stride, size in _dimensions(tensor))
     return tensor.element_size() + sum(spans) if tensor.numel() else 0
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """Of a tensor subclass. One that wraps other tensors, as a DTensor or a collective's result does, has none."""
+    try:
+        return tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
+def check_storage(name: str, tensor: Tensor) -> None:
+    """What a kernel cannot be given. Sharded training frees a tensor's storage, and leaves its shape."""
+    if tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta and tensor.numel():
+        needed = int(tensor.storage_offset()) * tensor.element_size() + _byte_span(tensor)
+        if (held := tensor.untyped_storage().nbytes()) < needed:
+            raise refusal(ValueError, name, f" needs {needed} bytes of storage, and has {held}; was it freed?")
 
 
 def _check_distinct_elements(name: str, tensor: Tensor) -> None:
