@@ -5,6 +5,8 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 
+from filelock import BaseFileLock, FileLock
+
 
 def replace_file(path: Path, data: bytes, mode: int = 0o666, validate: Callable[[Path], object] | None = None) -> None:
     """`validate` is given the draft, and keeps it from replacing `path` by raising."""
@@ -24,3 +26,10 @@ def save_file(path: Path, data: bytes, validate: Callable[[Path], object] | None
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     replace_file(path, data, validate=validate)
+
+
+def writers_lock(path: Path) -> BaseFileLock:
+    """For reading, changing and replacing `path` while other processes may do the same. Readers need none."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_name(f".{path.name}.lock"))

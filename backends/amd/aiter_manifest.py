@@ -5,7 +5,7 @@ import functools
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ..jit.sources import PACKAGE_ROOT
@@ -72,6 +72,8 @@ def _parse(section: Section) -> AiterGemm:
         raise ValueError(f"arguments is {arguments!r}; it must list {', '.join(names)}, in the kernel's order")
     if type(reads_whole := section["reads_whole_tile_scales"]) is not bool:
         raise ValueError(f"reads_whole_tile_scales is {reads_whole!r}; it must be true or false")
+    if (file := PureWindowsPath(str(section["file"]))).anchor or ".." in file.parts:  # it knows both kinds of slash
+        raise ValueError(f"file is {section['file']!r}; it must be a path below the architecture's folder")
     store = section.get("zeroing_store")
     return AiterGemm(
         file=_text(section, "file", r".+", "a path below the architecture's folder"),

@@ -13,7 +13,7 @@ import yaml
 from ..amd.hsaco import read_code_object
 from ..elf import CUDA, Elf
 from ..errors import BackendError
-from ..files import replace_file
+from ..files import replace_file, writers_lock
 from ..targets import Target, nvidia_name
 from ..yaml_files import FileError, check_keys, read_yaml, sections
 
@@ -46,6 +46,7 @@ class Entry(NamedTuple):
 class Bundle:
     def __init__(self, folder: Path, entries: Iterable[Entry] = ()) -> None:
         self.folder, self.entries = folder, {entry.key: entry for entry in entries}
+        self._added: dict[tuple[str, str, str], Entry] = {}
 
     @classmethod
     def read(cls, folder: Path) -> "Bundle":
@@ -90,11 +91,16 @@ class Bundle:
         """Writes the object. Readers see it once the manifest is saved."""
         entry = Entry(target.name, kernel, macros, source, hashlib.sha256(image).hexdigest(), compiler)
         self._write(entry.file, image)
-        self.entries[entry.key] = entry
+        self.entries[entry.key] = self._added[entry.key] = entry
 
     def save(self) -> None:
-        document = {"version": VERSION, "objects": [entry._asdict() for entry in sorted(self.entries.values())]}
-        self._write(MANIFEST, yaml.safe_dump(document, sort_keys=False, width=1000).encode())
+        """Lays what was added over the manifest as it is now, which another build may have changed."""
+        with writers_lock(self.folder.resolve() / "manifest"):
+            if (self.folder / MANIFEST).exists():
+                self.entries = Bundle.read(self.folder).entries | self._added
+            document = {"version": VERSION, "objects": [entry._asdict() for entry in sorted(self.entries.values())]}
+            self._write(MANIFEST, yaml.safe_dump(document, sort_keys=False, width=1000).encode())
+        self._added = {}
 
     def _write(self, name: str, data: bytes) -> None:
         """A link is replaced and not followed, since it may lead out of the bundle."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from bimetal.backends.yaml_files import whole_number
 from bimetal.checkpoints.files import StoredTensors
 from bimetal.formats import GROUP
 from bimetal.nn.scheme import SCHEMES, Scheme
@@ -51,16 +52,28 @@ def _patterns(name: str, value: object) -> list[str]:
     return value
 
 
+def _flag(arguments: dict[str, Any], key: str, default: bool) -> bool:
+    """As compressed-tensors reads it, which takes a word in quotes too."""
+    words = {"true": True, "1": True, "local": True, "false": False, "0": False, "none": False}
+    if (word := str(value := arguments.get(key, default)).lower()) not in words:
+        raise ValueError(f"{key} is {value!r}; it must be true or false")
+    return words[word]
+
+
+def is_our_block(block: object) -> bool:
+    return block == f"{GROUP}x{GROUP}" or (isinstance(block, list) and list(map(whole_number, block)) == [GROUP, GROUP])
+
+
 def _dtype_and_strategy(name: str, arguments: dict[str, Any]) -> tuple[torch.dtype, str]:
-    bits, kind = arguments.get("num_bits", 8), str(arguments.get("type", "int")).lower()
+    bits, kind = whole_number(arguments.get("num_bits", 8)), str(arguments.get("type", "int")).lower()
     if bits != 8 or kind not in _TYPES:
-        raise unsupported(f"{bits}-bit {kind} {name}")
-    size = arguments.get("group_size")
+        raise unsupported(f"{bits!r}-bit {kind} {name}")
+    size = whole_number(arguments.get("group_size"))
     strategy = str(arguments.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group"))
     strategy = strategy.lower()
     if strategy == "group" and (name == "weights" or size != GROUP):
         raise unsupported(f"{name} in groups of {size}")
-    if strategy == "block" and (block := arguments.get("block_structure")) not in ([GROUP, GROUP], f"{GROUP}x{GROUP}"):
+    if strategy == "block" and not is_our_block(block := arguments.get("block_structure")):
         raise ValueError(f"block_structure is {block!r}; it must be {[GROUP, GROUP]}")
     return _TYPES[kind], strategy
 
@@ -79,13 +92,13 @@ def _scheme(group: dict[str, Any]) -> Scheme | None:
     input_dtype, input_strategy = _dtype_and_strategy("activations", _mapping("input_activations", inputs))
     if input_dtype != dtype:
         raise unsupported(f"{one_of([dtype])} weights with {one_of([input_dtype])} activations")
-    if not weights.get("symmetric", True):
+    if not _flag(weights, "symmetric", True):
         raise unsupported("asymmetric weights")
-    if not inputs.get("dynamic"):
+    if not _flag(inputs, "dynamic", False):
         if input_strategy != "tensor":
             raise unsupported(f"static activation scales per {input_strategy}")
         input_strategy = "static"
-    return Scheme(dtype, weight_strategy, input_strategy, not inputs.get("symmetric", True))
+    return Scheme(dtype, weight_strategy, input_strategy, not _flag(inputs, "symmetric", True))
 
 
 def _check_format(stored_as: object) -> None:

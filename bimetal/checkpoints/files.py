@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+from bimetal.checkpoints.replacing import INDEX, WEIGHTS, finish_interrupted_save
+
 _MAX_JSON_BYTES = 16 << 20
 
 
@@ -38,6 +39,8 @@ class Source:
         is_no_hub_name = not isinstance(name_or_path, str) or self.name[:1] in "./~" or self.name.count("/") > 1
         if not self._is_local and (is_no_hub_name or self._folder.exists()):
             raise FileNotFoundError(f"name_or_path is {self.name!r}; it must be a folder, or a model's name on the hub")
+        if self._is_local:
+            finish_interrupted_save(self._folder)
 
     def find(self, name: str) -> Path | None:
         if self._is_local:
@@ -90,7 +93,13 @@ class StoredTensors:
         return name in self._places
 
     def rename(self, names: dict[str, str]) -> None:
-        self._places = {names[name]: place for name, place in self._places.items()}
+        renamed: dict[str, tuple[Any, str]] = {}
+        for name, place in self._places.items():
+            if (other := renamed.setdefault(names[name], place)) is not place:
+                raise ValueError(
+                    f"{other[1]} and {place[1]} are both stored; only one may be, as both are {names[name]}"
+                )
+        self._places = renamed
         self.unread = set(self._places)
 
     def stored_name(self, name: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from bimetal.checkpoints.compressed_tensors import unsupported
+from bimetal.checkpoints.compressed_tensors import is_our_block, unsupported
 from bimetal.checkpoints.files import StoredTensors
 from bimetal.formats import GROUP
 from bimetal.nn.scheme import SCHEMES, Scheme
@@ -19,7 +19,7 @@ class Fp8:
         activations, block = config.get("activation_scheme", "dynamic"), config.get("weight_block_size")
         if activations not in ("dynamic", "static"):
             raise ValueError(f"activation_scheme is {activations!r}; it must be 'dynamic' or 'static'")
-        if block not in (None, [GROUP, GROUP]):
+        if block is not None and not is_our_block(block):
             raise ValueError(f"weight_block_size is {block!r}; it must be {[GROUP, GROUP]} or null")
         if block and activations == "static":
             raise ValueError("activation_scheme is 'static'; with weight_block_size it must be 'dynamic'")

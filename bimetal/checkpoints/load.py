@@ -9,8 +9,9 @@ import torch
 
 from bimetal.checkpoints import weights
 from bimetal.checkpoints.compressed_tensors import CompressedTensors, unsupported
-from bimetal.checkpoints.files import CONFIG, Source, StoredTensors, read_json
+from bimetal.checkpoints.files import Source, StoredTensors, read_json
 from bimetal.checkpoints.fp8 import Fp8
+from bimetal.checkpoints.replacing import CONFIG
 from bimetal.checkpoints.skeleton import build_skeleton, names_in_model, require_transformers
 from bimetal.formats import FLOAT_TYPES
 from bimetal.nn.scheme import Scheme

@@ -4,14 +4,14 @@ import importlib.util
 import json
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bimetal.checkpoints.files import CONFIG
 from bimetal.checkpoints.fp8 import OTHER_NAMES
+from bimetal.checkpoints.replacing import CONFIG
 from bimetal.formats import FLOAT_TYPES
 
 
@@ -42,11 +42,22 @@ def build_skeleton(fields: dict[str, Any], dtype: torch.dtype | None, attn_imple
 
     named = getattr(transformers, str((config.architectures or [""])[0]), None)
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
-            return named._from_config(config, dtype=dtype, attn_implementation=attn_implementation)
-        return transformers.AutoModelForCausalLM.from_config(
-            config, dtype=dtype, attn_implementation=attn_implementation, trust_remote_code=False
-        )
+        try:
+            if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+                return named._from_config(config, dtype=dtype, attn_implementation=attn_implementation)
+            return transformers.AutoModelForCausalLM.from_config(
+                config, dtype=dtype, attn_implementation=attn_implementation, trust_remote_code=False
+            )
+        except KeyError as error:  # it looks up an activation or a kind of RoPE only here
+            keys = [key for key, value in _leaves(fields) if error.args[:1] == (value,)] or ["a setting"]
+            raise ValueError(
+                f"{keys[0]} is {error}; it must be one that transformers {transformers.__version__} has"
+            ) from error
+
+
+def _leaves(fields: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in fields.items():
+        yield from _leaves(value) if isinstance(value, dict) else [(key, value)]
 
 
 def _conversions(model: Any) -> tuple[list[Any], list[Any]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from bimetal.checkpoints.compressed_tensors import unsupported
 from bimetal.checkpoints.files import StoredTensors
 from bimetal.formats import FLOAT_TYPES
-from bimetal.nn.linear import Linear
+from bimetal.nn.linear import Linear, scale_fault
 from bimetal.nn.scheme import Scheme
 from bimetal.ops.core.refusals import one_of, shape_error
 
@@ -35,10 +35,8 @@ def read_layer(tensors: StoredTensors, name: str, empty: Any, scheme: Scheme, de
     for part, like in layer.state_dict().items():
         dtypes = {"weight": (scheme.dtype,), "input_zero_point": _ZERO_POINT_TYPES}.get(part, FLOAT_TYPES)
         tensor = _read(tensors, f"{name}.{part}", like, dtypes)
-        if part.endswith("scale") and not tensor.isfinite().all():
-            raise ValueError(f"{name}.{part} holds NaN or infinity; it must be finite")
-        if part == "input_scale" and not tensor > 0:
-            raise ValueError(f"{name}.{part} is {float(tensor)}; it must be positive")
+        if fault := scale_fault(part, tensor):
+            raise ValueError(f"{name}.{fault}")
         state[part] = tensor.to(device, like.dtype, copy=True)
     layer.load_state_dict(state, assign=True)
     return layer

@@ -116,11 +116,24 @@ class Linear(torch.nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """torch would cast a weight of another dtype, and so turn a float checkpoint into zeros."""
-        weight, errors = state_dict.get(f"{prefix}weight"), rest[-1]
-        if isinstance(weight, Tensor) and weight.dtype != self.scheme.dtype:
-            errors.append(f"{prefix}weight is {one_of([weight.dtype])}; it must be {one_of([self.scheme.dtype])}")
-        else:
+        given = {part: state_dict.get(prefix + part) for part in ("weight", "weight_scale", "input_scale")}
+        faults = [scale_fault(part, value) for part, value in given.items() if isinstance(value, Tensor)]
+        if isinstance(weight := given["weight"], Tensor) and weight.dtype != self.scheme.dtype:
+            faults.append(f"weight is {one_of([weight.dtype])}; it must be {one_of([self.scheme.dtype])}")
+        rest[-1].extend(prefix + fault for fault in faults if fault)
+        if not any(faults):
             super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def scale_fault(part: str, tensor: Tensor) -> str | None:
+    """Why this cannot be a layer's `part`, if it is a scale. A weight's may be negative, or 0 for a row of zeros."""
+    if not part.endswith("scale") or tensor.is_meta:
+        return None
+    if not tensor.float().isfinite().all():
+        return f"{part} holds NaN or infinity; it must be finite"
+    if part == "input_scale" and not (tensor.float() > 0).all():
+        return f"{part} is {float(tensor.min())}; it must be positive"
+    return None
 
 
 def check_convertible(name: str, layer: object, scheme: Scheme) -> None:

@@ -175,6 +175,16 @@ def test_a_later_format_is_neither_read_nor_overwritten(folder, capsys):
     assert (folder / "manifest.yaml").read_text() == "version: 2\n"
 
 
+def test_two_builds_into_one_folder_keep_each_others_kernels(tmp_path):
+    first, second = Bundle(tmp_path), Bundle(tmp_path)
+    for bundle, target in ((first, TARGET), (second, NVIDIA)):
+        bundle.add(target, *QUANTIZER.identity(target), QUANTIZER.compile(target), "some compiler")
+    first.save()
+    second.save()
+    first.save()
+    assert Bundle.read(tmp_path).architectures == [TARGET.name, NVIDIA.name]
+
+
 def test_a_folder_that_is_no_bundle(tmp_path, monkeypatch):
     monkeypatch.setenv("BIMETAL_BUNDLE", str(tmp_path))
     assert_refused("BIMETAL_BUNDLE names .* manifest.yaml cannot be read", FileError)

@@ -254,7 +254,11 @@ def test_saving_replaces_the_old_model_and_unties_a_quantized_head(tmp_path):
     assert_same_bits(logits(loaded), logits(model))
     assert_agrees_with_their_loader(loaded, tmp_path)
     bimetal.save_pretrained(loaded, tmp_path)
-    assert {file.name for file in tmp_path.iterdir()} == {"config.json", "generation_config.json", "model.safetensors"}
+    assert {file.name for file in tmp_path.glob("[!.]*")} == {
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+    }
 
 
 def test_saving_checks_before_it_writes(tmp_path):

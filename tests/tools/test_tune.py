@@ -59,7 +59,7 @@ def token_ranges():
 def test_the_winners_become_what_is_selected(rig, monkeypatch, capsys):
     assert main([*TUNE, "--tokens", "40", "4", "100"]) == 0
     assert capsys.readouterr().out.count("(+25.0%)") == 3
-    assert token_ranges() == [(1, 4), (5, 40), (41, 100)]
+    assert token_ranges() == [(41, 100), (5, 40), (1, 4)]
     assert {build.kernel for build in trials._builds_to_try(rig, "int8")} == set(rig.compiled)
 
     monkeypatch.setenv("BIMETAL_CONFIGS", str(OUTPUT))
@@ -112,7 +112,14 @@ def test_an_interrupted_run_resumes(rig, monkeypatch):
     assert (tried, token_ranges()) == ({8}, [(5, 8), (1, 4)])
     assert main([*TUNE, "--tokens", "6"]) == 0
     assert token_ranges()[0] == (5, 6)
-    assert sorted(path.name for path in Path().iterdir()) == ["candidates.yaml", "tuned.yaml"]
+    assert sorted(path.name for path in Path().glob("[!.]*")) == ["candidates.yaml", "tuned.yaml"]
+
+
+def test_two_runs_on_one_output_keep_each_others_rows(rig, monkeypatch):
+    others = [["--tokens", "40", "4"]]
+    intercept(monkeypatch, lambda *_: main([*TUNE, *others.pop()]) or None if others else None)
+    assert main([*TUNE, "--tokens", "4", "8"]) == 0
+    assert sorted(most for _, most in token_ranges()) == [4, 8, 40]
 
 
 @pytest.mark.parametrize(("percent", "rows"), [("24", 1), ("26", 0)])

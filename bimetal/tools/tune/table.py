@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from bimetal.backends.files import save_file
+from bimetal.backends.files import save_file, writers_lock
 from bimetal.backends.targets import Target
 from bimetal.tiles.config import Shape
 from bimetal.tiles.tables import VERSION, read_table
 from bimetal.tools.output import number
-from bimetal.tools.tune.trials import Trial
+from bimetal.tools.tune.trials import Timing, Trial
 
 _SMALLEST_TILE_M = 16
 
@@ -21,6 +21,12 @@ class TunedTable:
     def __init__(self, path: Path, target: Target) -> None:
         self._path, self._target = path, target
         self._done: set[tuple[str, Shape]] = set()
+        with writers_lock(path):
+            self._load()
+            self._save()  # a bad path should fail before any time is spent
+
+    def _load(self) -> None:
+        path, target = self._path, self._target
         text = self._read() if path.exists() else f"version: {VERSION}\narch: {target.name}\n"
         if not re.search(r"^rows *:", text, re.MULTILINE):
             text += "rows:\n"
@@ -29,7 +35,6 @@ class TunedTable:
         self._above, self._below = f"{text[: key.start()]}rows:{key[1] or ''}\n", text[key.end() :]
         first_row = re.match(r"(?:[ \t]*(?:#.*)?\n)*([ \t]*)-\s", self._below)
         self._indent = first_row[1] if first_row else "  "
-        self._save()  # a bad path should fail before any time is spent
 
     def _read(self) -> str:
         table, target = read_table(self._path), self._target
@@ -60,13 +65,17 @@ class TunedTable:
 
     def add(self, trial: Trial, tokens: Iterable[int], with_row: bool) -> None:
         """`tokens` are all the counts of this run."""
-        if trial.best is None:
-            return
+        with writers_lock(self._path):
+            self._load()  # another run may have added to the file
+            if trial.best and not self.has(trial.mode, trial.shape):
+                self._add(trial, trial.best, tokens, with_row)
+
+    def _add(self, trial: Trial, best: Timing, tokens: Iterable[int], with_row: bool) -> None:
         (m, n, k, _), processors, indent = trial.shape, self._target.processors, self._indent
-        times = f"{number(trial.best.us)} us, untuned {number(trial.untuned.us)}"
+        times = f"{number(best.us)} us, untuned {number(trial.untuned.us)}"
         self._above += f"{indent}# tuned {trial.mode} {m}x{n}x{k} on {processors} processors: {times}\n"
         if with_row:
             conditions = f"m: [{self._least_m(trial, tokens)}, {m}], n: {n}, k: {k}, batch: 1, processors: {processors}"
-            self._above += f"{indent}- {{dtype: {trial.mode}, {conditions},\n{indent}   tile: {trial.best.tile}}}\n"
+            self._above += f"{indent}- {{dtype: {trial.mode}, {conditions},\n{indent}   tile: {best.tile}}}\n"
         self._done.add((trial.mode, trial.shape))
         self._save()

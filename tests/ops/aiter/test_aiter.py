@@ -342,6 +342,8 @@ def test_a_yaml_edit_adds_an_object(objects, monkeypatch, tmp_path):
     [
         ("version: 1", "version: 2", FileError, "manifest.yaml:3: version is 2"),
         ("threads:", "thread:", FileError, "manifest.yaml:5: unknown key 'thread'; did you mean 'threads'"),
+        ("file: gemm", "file: ../gemm", FileError, "file is '../gemm.*; it must be a path below"),
+        ("file: gemm", "file: /gemm", FileError, "file is '/gemm.*; it must be a path below"),
         ("ks: count", "ks: linear", FileError, "ks is 'linear'; it must be log2 or count"),
         ("ldc, ks]", "ldc]", FileError, "arguments is .* it must list"),
         ("[192, 128, 128]", "[192, 0, 128]", FileError, "tile has 0"),
