@@ -23,6 +23,8 @@ class Format(NamedTuple):
     granularity: str = "token"  # what shares a scale
     has_zero_point: bool = False
     shuffle_rows: int = 0  # R of a weight in shuffle_weight's (R, 16) layout
+    largest_code: int | None = None  # where it is to be less than the dtype's own
+    spans_zero: bool = True  # whether the range that a zero point is fitted to is widened to include 0
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """For a tensor of this shape."""

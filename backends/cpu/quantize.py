@@ -13,21 +13,28 @@ def _scale_for(extent: Tensor, steps: int) -> Tensor:
 
 
 @torch.no_grad()
-def quantize(x: Tensor, dtype: torch.dtype, segment: tuple[int, int], scale: Tensor | None) -> tuple[Tensor, Tensor]:
+def quantize(
+    x: Tensor, dtype: torch.dtype, segment: tuple[int, int], scale: Tensor | None, largest: int | None = None
+) -> tuple[Tensor, Tensor]:
     """`x` is a matrix, and `scale` has an element for each `segment` of it."""
     (rows, cols), (height, width) = x.shape, segment
     padded = functional.pad(x.float(), (0, -cols % width, 0, -rows % height))
     segments = padded.reshape(-1, height, padded.shape[1] // width, width)
     if scale is None:
-        scale = _scale_for(segments.abs().amax((1, 3)), LARGEST[dtype])
+        scale = _scale_for(segments.abs().amax((1, 3)), largest or LARGEST[dtype])
     quotients = (segments / scale.float()[:, None, :, None]).reshape(padded.shape)
+    quotients = quotients.clamp(-largest, largest) if largest else quotients
     return round_to(quotients[:rows, :cols].contiguous(), dtype), scale
 
 
 @torch.no_grad()
-def quantize_asymmetric(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def quantize_asymmetric(x: Tensor, spans_zero: bool) -> tuple[Tensor, Tensor, Tensor]:
     x = x.float().contiguous()
-    lowest, highest = x.amin(1, keepdim=True).clamp(max=0), x.amax(1, keepdim=True).clamp(min=0)
+    least, most = x.aminmax(dim=1, keepdim=True)
+    lowest, highest = least.clamp(max=0), most.clamp(min=0)
+    if not spans_zero:
+        is_wide = most - least > 2**-13 * (highest - lowest)
+        lowest, highest = least.where(is_wide, lowest), most.where(is_wide, highest)
     scale = _scale_for(highest - lowest, 255)
     zero_point = (-128 - lowest / scale).round().nan_to_num(0)
     return quantize_with_zero_point(x, scale, zero_point), scale, zero_point.int()

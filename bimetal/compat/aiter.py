@@ -1,17 +1,99 @@
 """AITER's a8w8 GEMMs. `XQ` is `[M, K]` and `WQ` is `[N, K]`, both int8 or both FP8."""
 
+import functools
+import warnings
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from bimetal.ops.aiter.a8w8 import gemm_a8w8_asm
+from bimetal.formats import BYTE_TYPES, FLOAT_TYPES
+from bimetal.ops.aiter import a8w8
+from bimetal.ops.core.checks import check_flag, check_integer, check_tensor
 from bimetal.ops.core.refusals import calling
+from bimetal.ops.gemm import shuffle
 from bimetal.ops.gemm.dense import gemm
-from bimetal.ops.gemm.shuffle import shuffle_weight
 from bimetal.ops.gemm.shuffled import gemm_shuffled
 
 __all__ = ["gemm_a8w8", "gemm_a8w8_asm", "gemm_a8w8_blockscale", "gemm_a8w8_bpreshuffle", "shuffle_weight"]
 
-_NAMES = {"a": "XQ", "b": "WQ", "a_scale": "x_scale", "b_scale": "w_scale", "out_dtype": "dtype"}
+_NAMES = {"a": "XQ", "b": "WQ", "a_scale": "x_scale", "b_scale": "w_scale", "out_dtype": "dtype", "out": "Out"}
+_EARLIER_NAMES = ("A", "B", "A_scale", "B_scale", "out", "sub_m", "sub_n", "pad_a", "pad_b", "pad_c")
+_PRESENT_NAMES = ("XQ", "WQ", "x_scale", "w_scale", "Out", "kernelName", "bpreshuffle")
+
+
+def shuffle_weight(
+    w: Any = None,
+    layout: Any = (16, 16),
+    use_int4: bool = False,
+    is_guinterleave: bool = False,
+    gate_up: bool = False,
+    pad_k_to: int = 0,
+    *,
+    x: Tensor | None = None,
+) -> Tensor:
+    """`x` is AITER's name for `w`. `pad_k_to` first pads each row with zeros to a multiple of that."""
+    for name, value in (("use_int4", use_int4), ("is_guinterleave", is_guinterleave), ("gate_up", gate_up)):
+        if value:
+            raise ValueError(f"{name} is {value!r}; it must be False, since only plain 8-bit weights are supported")
+    check_integer("pad_k_to", pad_k_to, 0)
+    weight = check_tensor("w", w if x is None else x, BYTE_TYPES)
+    if not pad_k_to or weight.dim() == 0:
+        return shuffle.shuffle_weight(weight, layout)
+    k = shuffle.needing_layout("w")(weight).shape[-1]
+    padded = torch.nn.functional.pad(weight.view(torch.uint8), (0, -k % pad_k_to)).view(weight.dtype)
+    result: Any = shuffle.shuffle_weight(padded, layout)
+    result.aiter_original_k, result.aiter_padded_k = k, padded.shape[-1]
+    return result  # type: ignore[no-any-return]
+
+
+def _present_asm(
+    XQ: Tensor,
+    WQ: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    Out: Tensor,
+    kernelName: str | None = "",
+    bias: Tensor | None = None,
+    bpreshuffle: bool | None = True,
+    splitK: int | None = None,
+) -> Tensor:
+    check_flag("bpreshuffle", bpreshuffle)
+    check_tensor("Out", Out, FLOAT_TYPES)
+    op: Any = gemm_shuffled if bpreshuffle is None or bpreshuffle else gemm
+    return calling(_NAMES, op, XQ, WQ, x_scale, w_scale, bias, out=Out)  # type: ignore[no-any-return]
+
+
+def _is_present_call(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    """The sixth argument was `bias`, and is now `kernelName`. The seventh was `sub_m`, and is now `bias`."""
+    rest = arguments[5:]
+    if any(name in keywords for name in _EARLIER_NAMES) or (rest and isinstance(rest[0], Tensor)):
+        return False
+    if len(rest) > 1:
+        return not isinstance(rest[1], int)
+    has_one_bias = len(rest) + ("bias" in keywords) == 1 and not (rest and isinstance(rest[0], str))
+    if not has_one_bias or keywords.get("splitK", 0) is None or any(name in keywords for name in _PRESENT_NAMES):
+        return True
+    layout = shuffle.known_layout(arguments[1])
+    if layout is None and not torch.compiler.is_compiling():
+        warnings.warn(
+            "this call of gemm_a8w8_asm fits both of AITER's signatures, and the weight's layout is not known, so it "
+            "is taken to be (32, 16). Pass sub_m=128 to say so, or bpreshuffle=True for (16, 16)",
+            stacklevel=3,
+        )
+    return layout == (16, 16)
+
+
+@functools.wraps(a8w8.gemm_a8w8_asm, assigned=())
+def gemm_a8w8_asm(*arguments: Any, **keywords: Any) -> Tensor:
+    """Either of AITER's two calls. The present one takes layout (16, 16), and ignores `kernelName` and `splitK`:
+
+        gemm_a8w8_asm(XQ, WQ, x_scale, w_scale, Out, kernelName="", bias=None, bpreshuffle=True, splitK=None)
+
+    The earlier one is `bimetal.gemm_a8w8_asm`, with layout (32, 16). Where a call fits both, the layout decides.
+    """
+    call: Any = _present_asm if _is_present_call(arguments, keywords) else a8w8.gemm_a8w8_asm
+    return call(*arguments, **keywords)  # type: ignore[no-any-return]
 
 
 def gemm_a8w8(

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from bimetal.backends.cpu.numbers import LARGEST
 from bimetal.backends.selector import find_gpu
 from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, GROUP
-from bimetal.ops.core.checks import check_dtype, check_tensor
+from bimetal.ops.core.checks import check_dtype, check_flag, check_tensor
 from bimetal.ops.core.refusals import calling, shape_error
 from bimetal.ops.gemm.dense import gemm
-from bimetal.ops.quantize.scaled import quantize, quantize_asymmetric
+from bimetal.ops.quantize.scaled import quantize
+from bimetal.ops.quantize.vllm import VLLM_LARGEST, vllm_quantize_asymmetric, vllm_quantize_fp8
 from bimetal.ops.quantize.zero_point import quantize_with_zero_point
 
 __all__ = ["cutlass_scaled_mm", "cutlass_scaled_mm_azp", "scaled_fp8_quant", "scaled_int8_quant"]
@@ -89,11 +89,12 @@ def scaled_int8_quant(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Per tensor with a given `scale`, and otherwise per token, with scales and zero points of `[tokens, 1]`."""
     check_tensor("input", input, FLOAT_TYPES)
+    check_flag("symmetric", symmetric)
     if scale is None:
         if symmetric:
             q, scale = calling(_NAMES, quantize, input)
             return q, scale.view(-1, 1), None
-        q, scale, azp = calling(_NAMES, quantize_asymmetric, input)
+        q, scale, azp = calling(_NAMES, vllm_quantize_asymmetric, input)
         return q, scale.view(-1, 1), azp.view(-1, 1)
     _check_count("scale", check_tensor("scale", scale, FLOAT_TYPES, ("input", input)), 1)
     if symmetric != (azp is None):
@@ -112,7 +113,7 @@ def _fp8_dtype(device: torch.device) -> torch.dtype:
 
 def _quantize_static(x: Tensor, dtype: torch.dtype, scale: Tensor, group_shape: tuple[int, int] | None) -> Tensor:
     if check_tensor("scale", scale, FLOAT_TYPES, ("input", x)).numel() == 1:
-        return quantize(x, dtype, "tensor", scale)[0]
+        return vllm_quantize_fp8(x, dtype, "tensor", scale)[0]
     m, k = x.shape
     if group_shape is not None:
         height, width = (m if group_shape[0] == -1 else group_shape[0]), (k if group_shape[1] == -1 else group_shape[1])
@@ -126,9 +127,9 @@ def _quantize_static(x: Tensor, dtype: torch.dtype, scale: Tensor, group_shape: 
     scale = scale.reshape(counts)
     for granularity, group in (("token", (1, k)), ("group", (1, GROUP)), ("block", (GROUP, GROUP))):
         if (height, width) == group:
-            return quantize(x, dtype, granularity, scale)[0]
+            return vllm_quantize_fp8(x, dtype, granularity, scale)[0]
     quotients = x.float().reshape(counts[0], height, counts[1], width) / scale[:, None, :, None]
-    return quantize(quotients.reshape(m, k), dtype, "tensor", 1.0)[0]
+    return vllm_quantize_fp8(quotients.reshape(m, k), dtype, "tensor", 1.0)[0]
 
 
 def scaled_fp8_quant(
@@ -143,6 +144,7 @@ def scaled_fp8_quant(
     """As in vLLM, the result is float8_e4m3fnuz on gfx942. `scale_ub` limits each token's measured magnitude."""
     if check_tensor("input", input, FLOAT_TYPES).dim() != 2:
         raise shape_error("input", input, "[M, K]")
+    check_flag("use_per_token_if_dynamic", use_per_token_if_dynamic)
     if output is not None:
         if check_tensor("output", output, FP8_TYPES, ("input", input)).shape != input.shape:
             raise shape_error("output", output, str(list(input.shape)))
@@ -156,13 +158,15 @@ def scaled_fp8_quant(
     elif use_per_token_if_dynamic:
         if scale_ub is not None:
             _check_count("scale_ub", check_tensor("scale_ub", scale_ub, FLOAT_TYPES, ("input", input)), 1)
-        q, scale = quantize(input, dtype, "token")
+        q, scale = vllm_quantize_fp8(input, dtype, "token")
         if scale_ub is not None:
-            q, scale = quantize(input, dtype, "token", scale.minimum(scale_ub.float().reshape(()) / LARGEST[dtype]))
+            q, scale = vllm_quantize_fp8(
+                input, dtype, "token", scale.minimum(scale_ub.float().reshape(()) / VLLM_LARGEST[dtype])
+            )
         if padding:
             scale = torch.nn.functional.pad(scale, (0, 0, 0, padding), value=1)
     else:
-        q, scale = quantize(input, dtype, "tensor")
+        q, scale = vllm_quantize_fp8(input, dtype, "tensor")
     if padding:
         q = torch.nn.functional.pad(q.view(torch.uint8), (0, 0, 0, padding)).view(dtype)
     return q if output is None else output.copy_(q), scale

@@ -30,6 +30,11 @@ struct Choice<false, Then, Else> {
 template <bool kCondition, class Then, class Else>
 using Either = typename Choice<kCondition, Then, Else>::Type;
 
+template <class A, class B>
+constexpr bool kAreSame = false;
+template <class A>
+constexpr bool kAreSame<A, A> = true;
+
 template <class To, class From>
 BIMETAL_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));

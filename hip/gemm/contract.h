@@ -7,11 +7,6 @@
 
 namespace bimetal {
 
-template <class A, class B>
-constexpr bool kAreSame = false;
-template <class A>
-constexpr bool kAreSame<A, A> = true;
-
 #define BIMETAL_GIVES(Type, ...) static_assert(kAreSame<decltype(__VA_ARGS__), Type>, #__VA_ARGS__ " must give " #Type)
 
 template <class Pipeline, class Layout>

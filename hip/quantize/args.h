@@ -7,7 +7,8 @@ namespace bimetal {
 
 enum class ScaleSource : i32 {
   kSegment,     // the segment's own largest magnitude
-  kAsymmetric,  // its least and greatest values
+  kAsymmetric,  // its least and greatest values, and 0
+  kRange,       // its least and greatest values alone
   kGiven,       // `given_scale`, with the one `zero_point` if that is not null
   kNone,        // none: only record the segment's largest magnitude in `peaks`
   kPeaks,       // the largest of `peaks`
@@ -34,7 +35,7 @@ struct QuantizeArgs {
   i32 team_width_shift;  // log2 of those that lie side by side in a row
   ScaleSource source;
   DType q_dtype;
-  float largest_code;
+  float largest_code;  // the general build also saturates e4m3fnuz here
 };
 
 }  // namespace bimetal

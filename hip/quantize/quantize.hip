@@ -123,6 +123,30 @@ BIMETAL_INLINE float largest_in_team(u32 bits, int team_threads, u32* warp_bits)
   return bit_cast<float>(largest_in_warp(warp_bits[lane_index() & (team_threads / kWarpSize - 1)]));
 }
 
+// A float's bits as a u32 in the same order, and back.
+BIMETAL_INLINE u32 in_order(u32 bits) { return bits ^ (i32(bits) >> 31 | 0x80000000); }
+BIMETAL_INLINE float from_order(u32 key) { return bit_cast<float>(key ^ (i32(~key) >> 31 | 0x80000000)); }
+
+struct Range {
+  float lowest, highest;
+};
+
+// The batches are padded with zeros, which this must not count, so it reads the runs again.
+BIMETAL_INLINE Range range_without_zero(const Share& share, int team_threads, u32* low_bits, u32* high_bits) {
+  u32 high = 0, low = 0;
+#pragma unroll 1
+  for (int index = 0; index < share.runs; ++index) {
+    const Run run = share.load(index);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      const u32 key = in_order(bit_cast<u32>(element(run, i)));
+      high = greater(high, key), low = greater(low, ~key);
+    }
+  }
+  return {from_order(~bit_cast<u32>(largest_in_team(low, team_threads, low_bits))),
+          from_order(bit_cast<u32>(largest_in_team(high, team_threads, high_bits)))};
+}
+
 BIMETAL_INLINE float scale_for(float range, float steps) {
   const float scale = range / steps;
   return scale < 0x1p-126f ? 1 : scale;
@@ -139,13 +163,16 @@ BIMETAL_INLINE void for_each_batch(const Share& share, Run (&batch)[kHeldRuns], 
 }
 
 template <class T, bool kHasZeroPoint>
-BIMETAL_INLINE void write(const Share& share, Run (&held)[kHeldRuns], float scale, float zero_point, bool is_bounded) {
+BIMETAL_INLINE void write(const Share& share, Run (&held)[kHeldRuns], float scale, float zero_point, bool is_bounded,
+                          float limit = 0) {
   const auto store = [&](int index, auto quotient) {
     float values[kWidth];
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       constexpr float kRounder = 0x1.8p23f;  // adding it leaves no fraction
       values[i] = kHasZeroPoint ? (quotient(i) + kRounder) - (kRounder - zero_point) : quotient(i);
+      if constexpr (kIsGeneral && kAreSame<T, E4m3fnuz>)
+        values[i] = values[i] > limit ? limit : values[i] < -limit ? -limit : values[i];
     }
     store_run<kWidth>(reinterpret_cast<T*>(share.q + index * share.q_step), values);
   };
@@ -175,7 +202,7 @@ BIMETAL_INLINE void write(const Share& share, Run (&held)[kHeldRuns], float scal
 }  // namespace
 
 extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quantize(const QuantizeArgs passed) {
-  __shared__ u32 warp_bits[2][kMaxThreads / kWarpSize];
+  __shared__ u32 warp_bits[4][kMaxThreads / kWarpSize];
   const QuantizeArgs args = specialised(passed);
   const ScaleSource source = args.source;
   allow_next_kernel();
@@ -189,7 +216,8 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quan
   const u32 index = is_spare ? 0 : source == ScaleSource::kNone ? team : args.segment_count - 1 - team;
   const Point segment = {int(index / args.segments_across), int(index % args.segments_across)};
   const Share share(args, segment, thread);
-  const bool is_asymmetric = source == ScaleSource::kAsymmetric, is_given = source == ScaleSource::kGiven;
+  const bool is_asymmetric = source == ScaleSource::kAsymmetric || source == ScaleSource::kRange;
+  const bool is_given = source == ScaleSource::kGiven;
   const bool has_zero_point = is_asymmetric || (is_given && args.zero_point);
   await_previous_kernel();
 
@@ -225,9 +253,14 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quan
     }
     if (is_asymmetric) {
       const float most_negative = largest_in_team(lowest_bits, team_threads, warp_bits[1]);
-      const float lowest = bit_cast<i32>(most_negative) < 0 ? most_negative : 0;
-      scale = scale_for(peak - lowest, 255);
-      zero_point = round_to_integer(-128 - lowest / scale);
+      Range range = {bit_cast<i32>(most_negative) < 0 ? most_negative : 0, peak};
+      if (kIsGeneral && source == ScaleSource::kRange) {
+        // A range that is tiny beside its distance from 0 keeps 0, or its zero point would outgrow a float's integers.
+        const Range own = range_without_zero(share, team_threads, warp_bits[2], warp_bits[3]);
+        if (own.highest - own.lowest > 0x1p-13f * (range.highest - range.lowest)) range = own;
+      }
+      scale = scale_for(range.highest - range.lowest, 255);
+      zero_point = round_to_integer(-128 - range.lowest / scale);
       if (zero_point != zero_point) zero_point = 0;
       if (is_leader) args.zero_point[index] = i32(zero_point);
     } else {
@@ -238,5 +271,7 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quan
 
   if (is_spare) return;
   if (has_zero_point) return write<i8, true>(share, held, scale, zero_point, !is_given);
-  visit_byte_type(args.q_dtype, [&](auto type) { write<decltype(type), false>(share, held, scale, 0, !is_given); });
+  visit_byte_type(args.q_dtype, [&](auto type) {
+    write<decltype(type), false>(share, held, scale, 0, !is_given, args.largest_code);
+  });
 }

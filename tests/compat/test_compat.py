@@ -1,5 +1,7 @@
 """bimetal.compat, against the formulas of vLLM and AITER."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -77,6 +79,27 @@ def test_scaled_int8_quant(backend):
     assert_same_bits(q, saturate(expected, torch.int8).view(x.shape))
 
 
+@pytest.mark.parametrize(("cols", "kind"), [(160, torch.bfloat16), (37, torch.float16), (20008, torch.float32)])
+def test_an_asymmetric_range_need_not_include_zero(backend, cols, kind):
+    x = (torch.rand(6, cols) + torch.tensor([3, -40, -0.5, 0, 0, 0])[:, None]).to(kind)
+    x[3], x[4], x[5, 7] = 0.3, 0, torch.nan
+    q, scale, zero_point = (each.cpu() for each in vllm.scaled_int8_quant(x.to(backend.device), symmetric=False))
+    lowest, highest = x[:3].float().aminmax(dim=1, keepdim=True)
+    assert_same_bits(scale[:3], (highest - lowest) / 255)
+    assert_same_bits(zero_point[:3], (-128 - lowest / scale[:3]).round().int())
+    assert_same_bits(q[:3], saturate((x[:3] / scale[:3]).round() + zero_point[:3], torch.int8))
+    assert zero_point[0] < -128 < 127 < zero_point[1]
+    torch.testing.assert_close(((q - zero_point) * scale)[3:5], x[3:5].float())  # vLLM divides these by zero
+    assert scale[5].isnan()
+
+
+LARGEST = {FP8: 448, FNUZ: 224}
+
+
+def saturated(values, dtype):
+    return values.clamp(-LARGEST[dtype], LARGEST[dtype]).to(dtype)
+
+
 def fp8_of(backend):
     return FNUZ if backend.gpu and backend.gpu.target.name == "gfx942" else FP8
 
@@ -88,15 +111,15 @@ def test_scaled_fp8_quant_dynamic(backend):
     output = torch.empty_like(given, dtype=dtype)
     q, scale = vllm.scaled_fp8_quant(given, output=output)
     assert q is output
-    for actual, expected in zip((q, scale), simulate_quantize(x, dtype, "tensor"), strict=True):
-        assert_same_bits(actual, expected)
+    assert_same_bits(scale, x.abs().max().view(1) / LARGEST[dtype])
+    assert_same_bits(q, saturated(x / scale.cpu(), dtype))
 
     limit = torch.tensor([7.0])
     q, scale = vllm.scaled_fp8_quant(given, None, 17, limit.to(backend.device), use_per_token_if_dynamic=True)
     assert (q.shape, scale.shape) == ((17, 160), (17, 1))
-    expected = x.abs().amax(1, keepdim=True).minimum(limit) / torch.finfo(dtype).max
+    expected = x.abs().amax(1, keepdim=True).minimum(limit) / LARGEST[dtype]
     torch.testing.assert_close(scale[:5].cpu(), expected, rtol=2**-23, atol=0)
-    assert_same_bits(q[:5], saturate(x / scale[:5].cpu(), dtype))
+    assert_same_bits(q[:5], saturated(x / scale[:5].cpu(), dtype))
 
 
 @pytest.mark.needs("fp8")
@@ -107,7 +130,7 @@ def test_scaled_fp8_quant_static(backend):
         scale = torch.rand(shape) / 100 + 0.002
         q, _ = vllm.scaled_fp8_quant(x.to(backend.device), scale.to(backend.device), group_shape=group_shape)
         spread = torch.kron(scale.view(rows, cols), torch.ones(4 // rows, 256 // cols))
-        assert_same_bits(q, saturate(x / spread, fp8_of(backend)))
+        assert_same_bits(q, saturated(x / spread, fp8_of(backend)))
 
 
 def test_aiter_gemms(backend, dtype):
@@ -122,6 +145,46 @@ def test_aiter_gemms(backend, dtype):
         assert_gemm(result, a, b, *rest)
 
 
+def test_aiters_present_asm_call(backend):
+    a, b, a_scale, b_scale = random_problem(5, 64, 160, torch.int8, backend.device)
+    bias, out = torch.randn(1, 64).to(backend.device), torch.empty(5, 64, device=backend.device)
+    by_16, by_32 = (aiter.shuffle_weight(b, (rows, 16)) for rows in (16, 32))
+    unknown_16, unknown_32 = (torch.nn.Parameter(each.clone(), requires_grad=False) for each in (by_16, by_32))
+    for weight, arguments, keywords, has_bias in [
+        (unknown_16, ("", bias), {"bpreshuffle": True, "splitK": None}, True),
+        (unknown_16, (None, bias, True, 4), {}, True),
+        (unknown_16, (), {"kernelName": "any", "bias": bias}, True),
+        (unknown_16, (), {}, False),
+        (b, ("", None, False), {}, False),
+        (unknown_32, (bias,), {}, True),
+        (unknown_32, (None, 128, 128), {"splitK": 1}, False),
+        (unknown_32, (), {"bias": bias, "pad_a": 0}, True),
+        *((known, (), {"bias": bias, "splitK": 2}, True) for known in (by_16, by_32)),
+        *((known, (None,), {}, False) for known in (by_16, by_32)),
+    ]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            assert aiter.gemm_a8w8_asm(a, weight, a_scale, b_scale, out.fill_(torch.nan), *arguments, **keywords) is out
+        assert_gemm(out, a, b, a_scale, b_scale, bias if has_bias else None)
+    aiter.gemm_a8w8_asm(XQ=a, WQ=unknown_16, x_scale=a_scale, w_scale=b_scale, Out=out.fill_(torch.nan))
+    assert_gemm(out, a, b, a_scale, b_scale)
+    with pytest.warns(UserWarning, match=r"taken to be \(32, 16\)"):
+        aiter.gemm_a8w8_asm(a, unknown_32, a_scale, b_scale, out.fill_(torch.nan), bias=bias)
+    assert_gemm(out, a, b, a_scale, b_scale, bias)
+    with pytest.raises(ValueError, match=r"WQ was shuffled with layout \(32, 16\)"):
+        aiter.gemm_a8w8_asm(a, by_32, a_scale, b_scale, out, "")
+
+
+def test_shuffle_weight_pads_k_and_refuses_what_it_lacks(backend, dtype):
+    a, b, a_scale, b_scale = random_problem(5, 48, 80, dtype, backend.device)
+    padded = aiter.shuffle_weight(x=b, pad_k_to=64)
+    assert (padded.shape, padded.aiter_original_k, padded.aiter_padded_k) == ((48, 128), 80, 128)
+    assert_gemm(aiter.gemm_a8w8_bpreshuffle(a, padded, a_scale, b_scale), a, b, a_scale, b_scale)
+    for name in ("use_int4", "is_guinterleave", "gate_up"):
+        with pytest.raises(ValueError, match=f"{name} is True"):
+            aiter.shuffle_weight(b, **{name: True})
+
+
 @pytest.mark.needs("native")
 def test_they_trace_as_one_graph(backend, dtype):
     dtype = dtype if dtype == torch.int8 else fp8_of(backend)
@@ -131,7 +194,8 @@ def test_they_trace_as_one_graph(backend, dtype):
     def run(x):
         q, scale = (vllm.scaled_int8_quant if dtype == torch.int8 else vllm.scaled_fp8_quant)(x)[:2]
         plain = vllm.cutlass_scaled_mm(q, b.T, scale, b_scale, torch.bfloat16)
-        return plain, aiter.gemm_a8w8_bpreshuffle(q, shuffled, scale, b_scale)
+        out = aiter.gemm_a8w8_asm(q, shuffled, scale, b_scale, torch.empty_like(plain), "")
+        return plain, out, aiter.gemm_a8w8_bpreshuffle(q, shuffled, scale, b_scale)
 
     torch.compiler.reset()
     for actual, expected in zip(torch.compile(run, fullgraph=True, backend="aot_eager")(x), run(x), strict=True):

@@ -25,13 +25,19 @@ RELEASED = json.loads((RELEASE / "interface.json").read_text())
 
 def extends(now, then):
     """Parameters, each as a name, whether it is keyword-only, and its default."""
-    positional = [each for each in then if not each[1]]
-    added = [each for each in now if each not in then]
-    return now[: len(positional)] == positional and all(each in now for each in then) and all(each[2] for each in added)
+    kept = [
+        [name, is_keyword, default if [name, is_keyword, None] not in then else None]
+        for name, is_keyword, default in now
+    ]
+    positional, added = [each for each in then if not each[1]], [each for each in kept if each not in then]
+    return (
+        kept[: len(positional)] == positional and all(each in kept for each in then) and all(each[2] for each in added)
+    )
 
 
 def test_what_counts_as_extending():
     a, b, c = ["a", False, None], ["b", False, "1"], ["c", True, "2"]
+    assert extends([["a", False, "0"], b, c], [a, b, c])
     assert extends([a, b, ["d", False, "3"], c], [a, b, c])
     for now in ([a, b], [b, a, c], [a, ["b", False, "0"], c], [a, b, c, ["d", True, None]]):
         assert not extends(now, [a, b, c])
@@ -49,7 +55,7 @@ def test_schemas():
             [
                 (each.name, str(each.type).removeprefix("Optional[").strip("]"), each.is_write),
                 each.kwarg_only,
-                each.has_default_value(),
+                each.has_default_value() or None,
             ]
             for each in schema.arguments
         ]

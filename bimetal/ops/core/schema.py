@@ -68,10 +68,10 @@ def _faking(fake: Callable[..., Any] | None, /, **given: Any) -> Any:
 
 def _local(name: str, value: Any) -> Any:
     """The ops have no rules for sharding, but a DTensor that every rank holds whole is just a tensor."""
-    if type(value).__name__ != "DTensor":
+    if not (placements := getattr(value, "placements", None) if isinstance(value, Tensor) else None):
         return value
-    if not all(placement.is_replicate() for placement in value.placements):
-        raise refusal(ValueError, name, f" is a DTensor in {value.placements}; pass its to_local() or full_tensor()")
+    if not all(placement.is_replicate() for placement in placements):
+        raise refusal(ValueError, name, f" is a DTensor in {placements}; pass its to_local() or full_tensor()")
     return value.to_local()
 
 

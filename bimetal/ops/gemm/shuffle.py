@@ -14,14 +14,17 @@ LAYOUTS = ((16, 16), (32, 16))
 CHUNK, _ROW_MULTIPLE = 16, 32
 
 
-def needing_layout(name: str, needed: tuple[int, int] | None = None) -> Callable[[Tensor], Tensor]:
+def known_layout(weight: object) -> tuple[int, ...] | None:
     """By our shuffle_weight's note or AITER's. Views and copies lose the note, as may what a torch op is given."""
+    layout = getattr(weight, "shuffled_layout", None) or getattr(weight, "aiter_shuffle_layout", None)
+    return layout and tuple(layout)
 
+
+def needing_layout(name: str, needed: tuple[int, int] | None = None) -> Callable[[Tensor], Tensor]:
     def check(weight: Tensor) -> Tensor:
-        layout = getattr(weight, "shuffled_layout", None) or getattr(weight, "aiter_shuffle_layout", None)
-        if layout and tuple(layout) != needed:
+        if (layout := known_layout(weight)) and layout != needed:
             advice = f"shuffle_weight(w, {needed})" if needed else "a plain [N, K] weight"
-            raise refusal(ValueError, name, f" was shuffled with layout {tuple(layout)}; this call needs {advice}")
+            raise refusal(ValueError, name, f" was shuffled with layout {layout}; this call needs {advice}")
         return weight
 
     return check

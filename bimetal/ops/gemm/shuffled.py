@@ -41,10 +41,17 @@ def _fake(a: Tensor, b: Tensor, out_dtype: torch.dtype, **_: object) -> Tensor:
     return a.new_empty((*a.shape[:-1], b.shape[0]), dtype=out_dtype)
 
 
-@declare(_fake, converts={"b": needing_layout("b", (16, CHUNK))})
+@declare(_fake, writes=["out"], converts={"b": needing_layout("b", (16, CHUNK))})
 def gemm_shuffled(
-    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    *,
+    out: Tensor | None = None,
 ) -> Plan[Tensor]:
     """`b` is in layout (16, 16), and its rows may be longer than `a`'s."""
-    plan = plan_shuffled(Operands(a, b, a_scale, b_scale, bias), Options(out_dtype, shuffle_rows=16))
+    plan = plan_shuffled(Operands(a, b, a_scale, b_scale, bias, out), Options(out_dtype, shuffle_rows=16))
     return lambda *given: plan(*Operands(*given))

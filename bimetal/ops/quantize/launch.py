@@ -11,7 +11,7 @@ from bimetal.backends.jit.kernels import Kernel, load_kernel
 from bimetal.backends.jit.module import Function
 from bimetal.backends.kernel_args import KernelArgs, dtype_code, dtype_name, enum_value, enumerator, set_divisor
 from bimetal.backends.targets import Target
-from bimetal.formats import FLOAT_TYPES, GROUP
+from bimetal.formats import FLOAT_TYPES, GROUP, Format
 from bimetal.ops.core.checks import check_launch_size
 from bimetal.ops.core.refusals import shape_error
 from bimetal.tiles.rounding import ceil_div
@@ -50,10 +50,11 @@ def pieces(rows: int, cols: int, about: int | None = None) -> tuple[int, int]:
 
 
 def quantizer_parts(
-    gpu: Gpu, x: Tensor, matrix: Tensor, segment: tuple[int, int], source: str, dtype: torch.dtype
+    gpu: Gpu, x: Tensor, matrix: Tensor, segment: tuple[int, int], source: str, wanted: Format
 ) -> tuple[Function, KernelArgs, Geometry]:
     """For a Launcher. `matrix` is a view of `x`, and `source` names a ScaleSource."""
     (rows, cols), (row_stride, col_stride) = matrix.shape, matrix.stride()
+    dtype, largest_code = wanted.dtype, wanted.largest_code or LARGEST[wanted.dtype]
     is_aligned = col_stride == 1 and (cols | row_stride) % _WIDE == 0 and x.data_ptr() % 16 == 0
     is_usual = is_aligned and source == "segment" and dtype in (torch.int8, *gpu.target.fp8_types)
     only_groups = is_usual and segment == (1, GROUP) and cols % GROUP == 0
@@ -66,7 +67,7 @@ def quantizer_parts(
     if count >= 2**31:
         raise shape_error("x", x, f"small enough for 2^31 - 1 scales, but needs {count}")
     args.source, args.q_dtype = enum_value("ScaleSource", source), dtype_code(dtype)
-    args.largest_code = LARGEST[dtype]
+    args.largest_code = largest_code
 
     # A small input is spread thinly, for latency; a large one gives each thread several loads in flight.
     runs_across = ceil_div(min(segment[1], cols), width)

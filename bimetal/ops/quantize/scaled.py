@@ -37,12 +37,12 @@ def _scale_shape(x: Tensor, wanted: Format) -> tuple[int, ...]:
     return wanted.scale_shape(x.shape)
 
 
-def _fake(x: Tensor, dtype: torch.dtype, granularity: str, scale: object) -> tuple[Tensor, Tensor]:
+def fake_quantize(x: Tensor, dtype: torch.dtype, granularity: str, scale: object) -> tuple[Tensor, Tensor]:
     shape = _scale_shape(x, Format(dtype, granularity if scale is None else "tensor"))
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(shape, dtype=torch.float32)
 
 
-@declare(_fake, kernels=quantize_kernels, echoes="scale")
+@declare(fake_quantize, kernels=quantize_kernels, echoes="scale")
 def quantize(
     x: Tensor, dtype: torch.dtype = torch.int8, granularity: str = "token", scale: Tensor | float | None = None
 ) -> Plan[tuple[Tensor, Tensor]]:
@@ -59,12 +59,12 @@ def quantize(
     return plan_quantize(x, Format(dtype, granularity), scale)
 
 
-def _fake_asymmetric(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    q, scale = _fake(x, torch.int8, "token", None)
+def fake_asymmetric(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    q, scale = fake_quantize(x, torch.int8, "token", None)
     return q, scale, torch.empty_like(scale, dtype=torch.int32)
 
 
-@declare(_fake_asymmetric)
+@declare(fake_asymmetric)
 def quantize_asymmetric(x: Tensor) -> Plan[tuple[Tensor, Tensor, Tensor]]:
     """Returns int8 `q`, and a `scale` and int32 `zero_point` per token, with `x ~ (q - zero_point) * scale`."""
     plan = plan_quantize(x, Format(torch.int8, has_zero_point=True), None)
@@ -83,14 +83,14 @@ def plan_quantize(x: Tensor, wanted: Format, given: Any) -> Plan[Any]:
         return _plan_for(gpu, x, wanted, None)
     if isinstance(given, Tensor):
         if check_tensor("scale", given, FLOAT_TYPES, ("x", x)).numel() == 1:
-            return _plan_for(gpu, x, Format(wanted.dtype, "tensor"), given)
+            return _plan_for(gpu, x, wanted._replace(granularity="tensor"), given)
         if given.shape not in (forms := [shape, *[shape[:-1]] * (wanted.granularity == "token")]):
             raise shape_error(
                 "scale", given, f"{one_of(['one element', *map(list, forms)])} for {wanted.granularity!r}"
             )
         return _plan_for(gpu, x, wanted, given)
     check_number("scale", given, "a tensor, a number or None")
-    plan = _plan_for(gpu, x, Format(wanted.dtype, "tensor"), given)
+    plan = _plan_for(gpu, x, wanted._replace(granularity="tensor"), given)
 
     def checking_scale(x: Tensor, scale: float) -> Any:
         if not 0 < scale < math.inf:
@@ -123,14 +123,16 @@ def _plan_for(gpu: Gpu | None, x: Tensor, wanted: Format, given: Any) -> Plan[An
         plan = _plan_for(gpu, x, wanted, given.new_empty(given.shape))
         return lambda x, given: (plan(x, given.detach().contiguous())[0], given)
 
-    source = "asymmetric" if wanted.has_zero_point else "segment" if given is None else "given"
+    source = "segment" if given is None else "given"
+    if wanted.has_zero_point:
+        source = "asymmetric" if wanted.spans_zero else "range"
     if wanted.granularity == "tensor":
         if x.is_contiguous() and x.numel() <= MAX_EXTENT:
             size, strides = (1, x.numel()), (0, 1)
         if (segment := pieces(*size)) != size and given is None:
             source = "peaks"
     matrix = x.as_strided(size, strides)
-    function, args, geometry = quantizer_parts(gpu, x, matrix, segment, source, wanted.dtype)
+    function, args, geometry = quantizer_parts(gpu, x, matrix, segment, source, wanted)
     results = {"q": gpu.allocator(x.shape, wanted.dtype)}
     if isinstance(given, Tensor):
         field = args.given_scale
@@ -143,7 +145,7 @@ def _plan_for(gpu: Gpu | None, x: Tensor, wanted: Format, given: Any) -> Plan[An
         return Launcher(function, args, geometry, {"x": x, "given_scale": given}, results, list(results))
 
     # One scale for more than a team can hold: a first launch finds the largest magnitude of each piece.
-    first = quantizer_parts(gpu, x, matrix, pieces(*size, about=3 * gpu.target.processors), "none", wanted.dtype)
+    first = quantizer_parts(gpu, x, matrix, pieces(*size, about=3 * gpu.target.processors), "none", wanted)
     args.peak_count = first[1].segment_count
     new_peaks = gpu.allocator((args.peak_count,), torch.float32)
     measure = Launcher(*first, {"x": x}, {"peaks": new_peaks}, ["peaks"])
@@ -173,8 +175,9 @@ def _on_cpu(wanted: Format, x: Tensor, given: Any) -> tuple[Tensor, ...]:
     size, segment, scales = _as_matrix(x, wanted)
     matrix, shape = x.detach().reshape(size), wanted.scale_shape(x.shape)
     if wanted.has_zero_point:
-        q, scale, zero_point = cpu.quantize_asymmetric(matrix)
+        q, scale, zero_point = cpu.quantize_asymmetric(matrix, wanted.spans_zero)
         return q.view(x.shape), scale.view(shape), zero_point.view(shape)
     given = None if given is None else _as_tensor(x, wanted, given)
-    q, scale = cpu.quantize(matrix, wanted.dtype, segment, None if given is None else given.reshape(scales))
+    fixed = None if given is None else given.reshape(scales)
+    q, scale = cpu.quantize(matrix, wanted.dtype, segment, fixed, wanted.largest_code)
     return q.view(x.shape), scale.view(shape) if given is None else given

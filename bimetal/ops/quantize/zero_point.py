@@ -6,7 +6,7 @@ from torch import Tensor
 from bimetal.backends.cpu import quantize as cpu
 from bimetal.backends.kernel_args import dtype_code
 from bimetal.backends.selector import find_gpu
-from bimetal.formats import FLOAT_TYPES
+from bimetal.formats import FLOAT_TYPES, Format
 from bimetal.ops.core.checks import MAX_EXTENT, check_tensor
 from bimetal.ops.core.launcher import Launcher
 from bimetal.ops.core.op import declare
@@ -33,7 +33,7 @@ def quantize_with_zero_point(x: Tensor, scale: Tensor, zero_point: Tensor) -> Pl
         return lambda x, scale, point: cpu.quantize_with_zero_point(x.contiguous(), scale.flatten(), point.flatten())
 
     matrix = x.contiguous().view(-1, x.shape[-1])
-    function, args, geometry = quantizer_parts(gpu, x, matrix, pieces(*matrix.shape), "given", torch.int8)
+    function, args, geometry = quantizer_parts(gpu, x, matrix, pieces(*matrix.shape), "given", Format(torch.int8))
     args.given_scale.dtype = dtype_code(scale.dtype)
     operands = {"x": x, "given_scale": scale, "zero_point": zero_point}
     launch = Launcher(function, args, geometry, operands, {"q": gpu.allocator(x.shape, torch.int8)}, ["q"])
