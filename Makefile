@@ -11,7 +11,7 @@ demo: $(VENV)/.has-models
 	$(BIN)/bimetal demo $(ARGS)
 
 test: $(VENV)/.has-test
-	.ci/install-amd-tools $(BIN)/python
+	.ci/install-test-tools $(BIN)/python
 	$(BIN)/python -m pytest -n auto --maxprocesses 16 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint

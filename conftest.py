@@ -28,6 +28,7 @@ def pytest_configure(config):
         if name.startswith(("BIMETAL_", "AITER_")) and name != "BIMETAL_EMULATOR_CACHE":
             del os.environ[name]
     os.environ["BIMETAL_CACHE_DIR"] = str(config.getoption("kernel_cache").expanduser().absolute())
+    os.environ["PATH"] = os.pathsep.join([str(KERNEL_CACHE.with_name("llvm") / "path"), os.environ["PATH"]])
     if config.getoption("numprocesses", None):
         os.environ["OMP_NUM_THREADS"] = "1"
 
