@@ -1,7 +1,7 @@
 """What is known of each architecture without a device to ask."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -44,6 +44,16 @@ AMD_TARGETS = {
     )
 }
 
+# Smaller chips with the same instructions, and so the same tile table: its name, and the chip's processors.
+AMD_RELATIVES = {
+    "gfx1101": ("gfx1100", 30),
+    "gfx1102": ("gfx1100", 16),
+    "gfx1150": ("gfx1100", 8),
+    "gfx1151": ("gfx1100", 20),
+    "gfx1200": ("gfx1201", 16),
+}
+AMD_NAMES = (*AMD_TARGETS, *AMD_RELATIVES)
+
 # Compute capability: KiB of shared memory per block, SMs. A chip that is not listed gets the least memory of any.
 _NVIDIA = {80: (163, 108), 86: (99, 84), 89: (99, 128), 90: (227, 132), 100: (227, 148), 120: (99, 170)}
 # Where a K loop uses instructions that only that chip has, its code is compiled with the suffix that allows them.
@@ -56,11 +66,13 @@ def nvidia_name(capability: int) -> str:
 
 def find_target(name: str) -> Target:
     """Takes `sm_90a`, `sm90`, `gfx942` or a device's own `gfx942:sramecc+:xnack-`."""
-    if amd := AMD_TARGETS.get(name.split(":")[0]):
-        return amd
+    if (chip := name.split(":")[0]) in AMD_TARGETS:
+        return AMD_TARGETS[chip]
+    if chip in AMD_RELATIVES:
+        return replace(AMD_TARGETS[AMD_RELATIVES[chip][0]], name=chip, processors=AMD_RELATIVES[chip][1])
     nvidia = re.fullmatch(r"sm_?(\d{2,3})a?", name)
     if nvidia and (capability := int(nvidia[1])) >= 80:
         shared_kib, processors = _NVIDIA.get(capability, (99, 128))
         fp8_types = (_FN,) if capability >= 89 else ()
         return Target(nvidia_name(capability), "nvidia", 32, shared_kib * KIB, processors, fp8_types)
-    raise BackendError(f"architecture {name!r} is not supported: use sm_80 or later, or {', '.join(AMD_TARGETS)}")
+    raise BackendError(f"architecture {name!r} is not supported: use sm_80 or later, or {', '.join(AMD_NAMES)}")

@@ -1,7 +1,7 @@
 # Nothing here has been timed. The rates are the data sheet's for a Radeon RX 9070 XT, at 2.97 GHz,
 # but for load_bytes, an estimate of 32 bytes a clock from L2 to each workgroup processor.
 version: 1
-arch: gfx1201
+arch: [gfx1200, gfx1201]
 rates: {multiply_adds: 6100000, load_bytes: 95000, memory_bytes: 640000}
 candidates:
   - tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 2}

@@ -23,7 +23,7 @@ class EmulatedGpu(AmdGpu):
 
     def __init__(self, target_name):
         emulator.install()
-        super().__init__(torch.device("cuda", emulator.TARGETS.index(target_name)))
+        super().__init__(torch.device("cuda", emulator.DEVICES.index(target_name)))
         self.device, self.current_stream = CPU, lambda: 0
 
     def is_capturing(self):

@@ -12,7 +12,7 @@ import torch
 from ..errors import BackendError
 from ..gpu import Geometry, Gpu, Handle, Launch
 from ..kernel_args import KernelArgs
-from ..targets import AMD_TARGETS
+from ..targets import AMD_NAMES, find_target
 from .hsaco import KernelInfo, read_code_object
 from .libraries import hip_runtime
 
@@ -36,9 +36,9 @@ class AmdGpu(Gpu):
         self._hip, self._index = hip_runtime(), device.index
         properties = self._properties()
         name, architecture = _text(properties.name), _text(properties.gcnArchName).partition(":")[0]
-        if architecture not in AMD_TARGETS:
-            raise BackendError(f"{device} ({name}) is a {architecture}; bimetal supports {', '.join(AMD_TARGETS)}")
-        target = dataclasses.replace(AMD_TARGETS[architecture], processors=properties.multiProcessorCount)
+        if architecture not in AMD_NAMES:
+            raise BackendError(f"{device} ({name}) is a {architecture}; bimetal supports {', '.join(AMD_NAMES)}")
+        target = dataclasses.replace(find_target(architecture), processors=properties.multiProcessorCount)
         super().__init__(device, name or architecture, target)
         version = self._call("hipRuntimeGetVersion")
         self.vendor_library = f"hip-python, HIP {version // 10_000_000}.{version // 100_000 % 100}"

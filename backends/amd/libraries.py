@@ -22,18 +22,26 @@ def loaded_libraries(name: str) -> list[str]:
     return sorted(path for path in paths if Path(path).name.startswith(f"lib{name}.so"))
 
 
+def _is_preloaded(library: Path) -> bool:
+    """An entry without a slash is a name that the loader searches for."""
+    entries = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    return any(
+        Path(entry).resolve() == library if "/" in entry else library.name.startswith(entry) for entry in entries
+    )
+
+
 @contextlib.contextmanager
-def _redirected(library: str) -> Iterator[None]:
-    """Newer hip-python searches ROCm's folders, in its first call. Older ones ask the loader, which reuses torch's."""
+def _redirected(library: str) -> Iterator[bool]:
+    """Newer hip-python searches ROCm's folders, in its first call. Older ones only ask the loader."""
     try:
         from rocm.bindings.util import paths
     except ImportError:
-        yield
+        yield False
         return
     search = paths.get_library_path
     paths.get_library_path = lambda *_, **__: os.fsencode(library)
     try:
-        yield
+        yield True
     finally:
         paths.get_library_path = search
 
@@ -49,12 +57,15 @@ def hip_runtime() -> Any:
         ) from error
     runtime: Any = hip  # only some releases have type stubs
     before = loaded_libraries("amdhip64")
+    # A preloaded copy's symbols come first, so torch calls that one, and its own copy lies idle.
+    preloaded = [path for path in before if _is_preloaded(Path(path))]
     try:
-        with _redirected(before[0]) if before else contextlib.nullcontext():
+        with _redirected((preloaded or before)[0]) if before else contextlib.nullcontext(False) as is_redirected:
             (status,) = runtime.hipInit(0)
     except RuntimeError as error:
         raise BackendError(f"hip-python could not load the HIP runtime: {error}") from error
-    if len(loaded := loaded_libraries("amdhip64")) > 1:
+    idle = set(before) - set(preloaded) if preloaded and is_redirected else ()
+    if len(loaded := [path for path in loaded_libraries("amdhip64") if path not in idle]) > 1:
         raise BackendError(
             f"this process has {len(loaded)} HIP runtimes, which cannot share streams: {', '.join(loaded)}. "
             "Use bimetal before anything else calls hip-python, or put torch's lib folder first in LD_LIBRARY_PATH"

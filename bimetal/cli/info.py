@@ -11,7 +11,7 @@ import bimetal
 from bimetal.backends.jit.cache import cache_folder
 from bimetal.backends.jit.compiler import find_compiler
 from bimetal.backends.selector import require_gpu
-from bimetal.backends.targets import AMD_TARGETS
+from bimetal.backends.targets import AMD_NAMES
 from bimetal.tiles.tables import SHIPPED, tables_for
 from bimetal.tools.bench.results import installed_version
 
@@ -63,7 +63,7 @@ def _cache() -> str:
 def _overlays() -> str:
     if not os.environ.get("BIMETAL_CONFIGS"):
         return "none; BIMETAL_CONFIGS names files or folders of them"
-    targets = [*AMD_TARGETS, "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]
+    targets = [*AMD_NAMES, "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]
     tables = {table.path: table for name in targets for table in tables_for(name) if table.path.parent != SHIPPED}
     found = (
         f"{path} ({', '.join(table.architectures)}: {len(table.rows)} rows, {len(table.candidates)} candidates)"
@@ -81,7 +81,7 @@ def _lines() -> Iterator[tuple[str, str]]:
     yield from _devices()
     for vendor, target in (("NVIDIA", "sm_90a"), ("AMD", "gfx942")):
         yield f"{vendor} compiler", _attempt(lambda name: find_compiler(name).version, target)
-    yield "targets", f"sm_80 and later, {', '.join(AMD_TARGETS)}"
+    yield "targets", f"sm_80 and later, {', '.join(AMD_NAMES)}"
     yield "cache", _attempt(_cache)
     yield "tile tables", str(SHIPPED)
     yield "overlay tables", _attempt(_overlays)

@@ -10,7 +10,7 @@ from typing import Any
 
 from bimetal.backends.errors import BackendError
 from bimetal.backends.jit.sources import PACKAGE_ROOT
-from bimetal.backends.targets import Target, find_target
+from bimetal.backends.targets import AMD_RELATIVES, Target, find_target
 from bimetal.backends.yaml_files import FileError, Section, check_keys, read_yaml, sections, whole_number
 from bimetal.tiles.config import MODES, Shape, TileConfig, Variant
 from bimetal.tiles.costs import RATES, Costs, read_constants, read_section
@@ -136,7 +136,7 @@ def _overlay_paths() -> list[Path]:
 @functools.cache
 def tables_for(target_name: str) -> tuple[Table, ...]:
     """In order of precedence: the user's, then the chip's own, its vendor's, and every chip's."""
-    own = SHIPPED / f"{target_name}.yaml"
+    own = SHIPPED / f"{AMD_RELATIVES[target_name][0] if target_name in AMD_RELATIVES else target_name}.yaml"
     shipped = [own] * own.exists() + [SHIPPED / "nvidia.yaml"] * target_name.startswith("sm_")
     tables = map(read_table, [*_overlay_paths(), *shipped, SHIPPED / "mma.yaml"])
     return tuple(table for table in tables if any(fnmatch.fnmatch(target_name, name) for name in table.architectures))

@@ -38,7 +38,8 @@ def resident_blocks(build: Loop, registers: int) -> int:
     if build.target.warp_size == 64:
         register_file, granule, most_waves, lds_bytes = 512, 8, 8, build.target.shared_bytes
     else:
-        register_file, granule, most_waves, lds_bytes = 1536, 24, 16, 128 * KIB
+        register_file, granule = (1024, 16) if build.target.name in ("gfx1102", "gfx1150") else (1536, 24)
+        most_waves, lds_bytes = 16, 128 * KIB
     waves_per_simd = min(register_file // round_up(registers, granule), most_waves)
     return min(_SIMDS * waves_per_simd // build.consumer_warps, lds_bytes // build.shared_bytes)
 

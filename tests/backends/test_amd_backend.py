@@ -21,6 +21,7 @@ from bimetal.backends.kernel_args import Field, pack_layout
 from bimetal.backends.targets import AMD_TARGETS
 from tests import emulator
 from tests.emulated_gpu import EmulatedGpu, emulated_gpu
+from tests.emulator.build import CLANG
 from tests.emulator.harness import compile_hip
 
 ROOT = Path(__file__).parents[2]
@@ -62,6 +63,14 @@ def test_two_runtimes_are_refused(tmp_path):
     assert second in message
 
 
+def test_a_preloaded_runtime_is_the_one_that_torch_uses(tmp_path):
+    """torch's own copy is loaded too, and is never called."""
+    preloaded = shutil.copy(emulator.library_path(), tmp_path)
+    (own := tmp_path / "a" / "libamdhip64.so").parent.mkdir()
+    subprocess.run([CLANG, "-shared", "-x", "c", "-o", own, "-"], input=b"int hipInit() { return 100; }", check=True)
+    assert opened_after_loading([own], LD_PRELOAD=preloaded) == "Emulated AMD GPU gfx942\n"
+
+
 def test_missing_hip_python(monkeypatch):
     monkeypatch.setitem(sys.modules, "hip", None)
     with pytest.raises(bimetal.BackendError, match=r"hip-python.*pip install 'bimetal\[amd\]'"):
@@ -69,7 +78,7 @@ def test_missing_hip_python(monkeypatch):
 
 
 def test_unsupported_target(monkeypatch):
-    monkeypatch.setattr(amd, "AMD_TARGETS", {name: AMD_TARGETS[name] for name in ("gfx942", "gfx950")})
+    monkeypatch.setattr(amd, "AMD_NAMES", ("gfx942", "gfx950"))
     with pytest.raises(bimetal.BackendError, match="is a gfx90a; bimetal supports gfx942, gfx950"):
         EmulatedGpu("gfx90a")
 
@@ -96,7 +105,7 @@ def test_the_older_bindings_way_of_giving_properties(monkeypatch):
 def test_a_device_that_does_not_exist():
     emulator.install()
     with pytest.raises(bimetal.BackendError, match="hipGetDeviceProperties failed: hipErrorInvalidDevice"):
-        amd.AmdGpu(torch.device("cuda", 9))
+        amd.AmdGpu(torch.device("cuda", 99))
 
 
 @pytest.mark.parametrize("current", [1, 3])

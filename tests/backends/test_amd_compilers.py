@@ -1,4 +1,4 @@
-"""Real hiprtc 6.3, which .ci/install-amd-tools installs, and the choice between it and clang."""
+"""Real hiprtc 6.3, which .ci/install-test-tools installs, and the choice between it and clang."""
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +29,7 @@ TARGETS = [name for name in AMD_TARGETS if name != "gfx950"]
 
 @pytest.fixture(scope="module")
 def hiprtc():
-    assert LIBRARY.exists(), "run .ci/install-amd-tools"
+    assert LIBRARY.exists(), "run .ci/install-test-tools"
     return Hiprtc(LIBRARY)
 
 

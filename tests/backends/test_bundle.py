@@ -198,9 +198,9 @@ def test_an_unknown_architecture_builds_nothing(tmp_path, capsys):
 
 def test_saving_does_not_write_through_a_link(tmp_path):
     outside, folder = tmp_path / "outside", tmp_path / "bundle"
-    outside.write_text("kept")
+    outside.write_text(kept := "version: 1\nobjects: []  # kept")
     folder.mkdir()
     (folder / "manifest.yaml").symlink_to(outside)
     Bundle(folder).save()
-    assert outside.read_text() == "kept"
+    assert outside.read_text() == kept
     assert yaml.safe_load((folder / "manifest.yaml").read_text())["objects"] == []

@@ -1,6 +1,6 @@
 """An interpreter for AMD machine code, behind a stand-in libamdhip64 that the real hip-python drives.
 
-Device ``i`` is a ``TARGETS[i]``, and device memory is the memory of CPU tensors::
+Device ``i`` is a ``DEVICES[i]``, and device memory is the memory of CPU tensors::
 
     emulator.install()
     with emulator.tracking_pointers():
@@ -30,6 +30,7 @@ import torch
 from .build import library_path
 
 __all__ = [
+    "DEVICES",
     "ORDERS",
     "TARGETS",
     "Launch",
@@ -45,6 +46,7 @@ __all__ = [
 ]
 
 TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
+DEVICES = (*TARGETS, "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200")  # the rest have the same instructions
 ORDERS = ("forward", "reverse", "shuffled")
 
 

@@ -54,9 +54,9 @@ def test_device_properties(device, target):
 
 
 def test_devices_versions_and_error_names():
-    assert check(hip.hipGetDeviceCount()) == len(emulator.TARGETS)
+    assert check(hip.hipGetDeviceCount()) == len(emulator.DEVICES)
     assert check(hip.hipRuntimeGetVersion()) // 10_000_000 == 7
-    (error,) = hip.hipSetDevice(len(emulator.TARGETS))
+    (error,) = hip.hipSetDevice(len(emulator.DEVICES))
     assert error.name == str(check(hip.hipGetErrorName(error))) == "hipErrorInvalidDevice"
     assert "device" in str(check(hip.hipGetErrorString(error)))
 

@@ -9,7 +9,7 @@ import torch
 import bimetal
 from bimetal.backends.amd.compilers import Clang
 from bimetal.backends.amd.hsaco import read_code_object
-from bimetal.backends.targets import AMD_TARGETS
+from bimetal.backends.targets import AMD_NAMES, AMD_TARGETS, find_target
 from bimetal.cli import main
 from bimetal.ops.core.op import all_kernels
 from bimetal.ops.gemm.kernels import gemm_variants
@@ -26,9 +26,9 @@ from tests.support import FNUZ, FP8, Guarded, assert_gemm, embedded, random_prob
 GFX942 = AMD_TARGETS["gfx942"]
 
 
-@pytest.mark.parametrize("name", AMD_TARGETS)
+@pytest.mark.parametrize("name", AMD_NAMES)
 def test_every_kernel_compiles_without_scratch(name):
-    target, clang = AMD_TARGETS[name], Clang(CLANG)
+    target, clang = find_target(name), Clang(CLANG)
     for kernel in all_kernels(target):
         info = read_code_object(kernel.compile(target, clang)).kernels[kernel.name]
         assert info.scratch_bytes == 0, kernel

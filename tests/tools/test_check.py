@@ -10,6 +10,7 @@ import bimetal
 from bimetal.backends.jit import sources
 from bimetal.backends.jit.kernels import load_kernel
 from bimetal.backends.jit.module import Function
+from bimetal.backends.targets import AMD_RELATIVES
 from bimetal.cli import main
 from bimetal.ops.core.op import all_kernels
 from bimetal.ops.gemm.kernels import gemm_builds
@@ -44,7 +45,7 @@ def never_launched(gpu, launched):
     return [kernel for kernel in all_kernels(gpu.target) if id(load_kernel(kernel, gpu)) not in launched]
 
 
-@pytest.mark.parametrize("name", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize("name", ["gfx942", "gfx1100", *AMD_RELATIVES])
 def test_it_passes_and_launches_every_kernel(name, launched, monkeypatch, capsys):
     with checked_gpu(name, monkeypatch) as gpu:
         status = main(["check"])

@@ -17,6 +17,11 @@ constexpr Target kDevices[] = {
     {"gfx950:sramecc+:xnack-", 0x4f, 9, 5, 64, 256, 8, 160 << 10, false},
     {"gfx1100", 0x41, 11, 0, 32, 48, 1, 64 << 10, false},
     {"gfx1201", 0x4e, 12, 0, 32, 32, 1, 64 << 10, false},
+    {"gfx1101", 0x46, 11, 0, 32, 30, 1, 64 << 10, false},
+    {"gfx1102", 0x47, 11, 0, 32, 16, 1, 64 << 10, false},
+    {"gfx1150", 0x43, 11, 5, 32, 8, 1, 64 << 10, false},
+    {"gfx1151", 0x4a, 11, 5, 32, 20, 1, 64 << 10, false},
+    {"gfx1200", 0x48, 12, 0, 32, 16, 1, 64 << 10, false},
 };
 constexpr int kVersion = 70000000, kMaxThreads = 1024;
 constexpr size_t kLaunchesKept = 1024;
