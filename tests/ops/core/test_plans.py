@@ -63,7 +63,7 @@ def test_a_plan_keeps_no_tensor(backend):
 
     bimetal.reload_configs()
     cases = all_cases(backend.gpu.target if backend.gpu else find_target("gfx942"))
-    for case in {case.group.partition(",")[0]: case for case in cases if "graph" not in case.name}.values():
+    for case in {case.group.partition(",")[0]: case for case in reversed(cases)}.values():
         if not case.kernels:
             case.run(Watched(backend.device))
     gc.collect()
