@@ -61,16 +61,18 @@ def declare(
 
     def decorate(planner: Any) -> Any:
         signature = inspect.signature(planner)
-        run: Any = planned(planner, lambda *given: dispatch(*given), writes, varying)
         parameters, result = signature.parameters.values(), get_args(signature.return_annotation)[-1]
-        scope = {"run": run, **{f"convert_{name}": convert for name, convert in converts.items()}}
-        arguments = listed(f"convert_{name}({name})" if name in converts else name for name in signature.parameters)
-        direct = generate(planner.__name__, parameters, f"return run({arguments})", **scope)
+        scope: dict[str, Any] = {f"convert_{name}": convert for name, convert in converts.items()}
+        scope["for_types"] = planned(planner, lambda *given: dispatch(*given), writes, varying)
+        converting = "".join(f"{name} = convert_{name}({name}); " for name in converts)
+        arguments = listed(signature.parameters)
+        run = f"for_types({listed(f'type({name})' for name in signature.parameters)})"
+        direct = generate(planner.__name__, parameters, f"{converting}return {run}({arguments})", **scope)
 
         types = {name: convert.__annotations__["return"] for name, convert in converts.items()}
         converted = [each.replace(annotation=types.get(each.name, each.annotation)) for each in parameters]
         dispatch = define_op(name or planner.__name__, converted, result, direct, fake, writes, echoes)
-        body = f"return (dispatch if is_traced({converted[0].name}) else run)({arguments})"
+        body = f"{converting}return (dispatch if is_traced({converted[0].name}) else {run})({arguments})"
         function = generate(planner.__name__, parameters, body, dispatch=dispatch, is_traced=needs_dispatcher, **scope)
         function.__module__, function.__doc__ = planner.__module__, planner.__doc__
         function.__annotations__ = planner.__annotations__ | {"return": result}

@@ -77,10 +77,11 @@ def planned(
     dispatch: Callable[..., _Result],
     writes: Collection[str] = (),
     varying: Collection[str] = (),
-) -> Callable[..., _Result]:
-    """A function that finds or makes a plan, and runs it. It takes all arguments by position, a tensor first.
+) -> Callable[..., Callable[..., _Result]]:
+    """Given the types of a call's arguments, this gives a function that finds or makes its plan, and runs it.
 
-    Calls with a tensor that has no memory of its own are left to `dispatch`, through which torch unwraps it.
+    That takes all arguments by position, a tensor first. It leaves a call with a tensor that has no memory of its own
+    to `dispatch`, through which torch unwraps it.
     """
     parameters = inspect.signature(planner).parameters
     operands = [
@@ -109,5 +110,4 @@ def planned(
             return lambda *given: (run if all(has_own_memory(given[i]) for i in wrappers) else dispatch)(*given)
         return run
 
-    body = f"return for_types({listed(f'type({name})' for name in parameters)})({listed(parameters)})"
-    return generate("run", positional, body, for_types=for_types)  # type: ignore[no-any-return]
+    return for_types

@@ -35,8 +35,8 @@ def linear(
     Block scales on the weight give `x` a scale per group of 128, and any others a scale per token. `input_scale`
     fixes `x`'s scale instead.
     """
-    run = _by_ops if needs_dispatcher(x) else _by_plan
-    return run(x, _plain_weight(weight), weight_scale, bias, input_scale, activation)
+    arguments = x, _plain_weight(weight), weight_scale, bias, input_scale, activation
+    return (_by_ops if needs_dispatcher(x) else _by_plan(*map(type, arguments)))(*arguments)
 
 
 def _by_ops(x: Tensor, weight: Tensor, weight_scale: Any, bias: Any, input_scale: Any, activation: Any) -> Tensor:

@@ -25,7 +25,11 @@ def test_calls_share_a_plan_only_if_they_are_alike():
         made.append(number)
         return lambda x, y, alpha: number
 
-    run = planned(planner, pytest.fail)
+    for_types = planned(planner, pytest.fail)
+
+    def run(*arguments):
+        return for_types(*map(type, arguments))(*arguments)
+
     memory = torch.zeros(64)
     x, other = memory[:8].view(2, 4), memory[16:24].view(2, 4)
     unlike = [
