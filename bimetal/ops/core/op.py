@@ -36,6 +36,11 @@ def all_kernels(target: Target, modes: Collection[str] = MODES) -> list[Kernel]:
     return list(dict.fromkeys(kernel for kernels in _kernel_lists for kernel in kernels(target, modes)))
 
 
+def _converting(parameter: inspect.Parameter) -> str:
+    name = parameter.name
+    return f"{name} = " + f"None if {name} is None else " * (parameter.default is None) + f"convert_{name}({name}); "
+
+
 def declare(
     fake: Callable[..., Any] | None = None,
     *,
@@ -64,7 +69,7 @@ def declare(
         parameters, result = signature.parameters.values(), get_args(signature.return_annotation)[-1]
         scope: dict[str, Any] = {f"convert_{name}": convert for name, convert in converts.items()}
         scope["for_types"] = planned(planner, lambda *given: dispatch(*given), writes, varying)
-        converting = "".join(f"{name} = convert_{name}({name}); " for name in converts)
+        converting = "".join(_converting(signature.parameters[name]) for name in converts)
         arguments = listed(signature.parameters)
         run = f"for_types({listed(f'type({name})' for name in signature.parameters)})"
         direct = generate(planner.__name__, parameters, f"{converting}return {run}({arguments})", **scope)

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from bimetal.backends.torch_internals import likeness_test
 from bimetal.ops.core.generate import generate, listed
+from bimetal.ops.core.launcher import Launcher
 from bimetal.ops.core.memory import check_storage, guarding_writes, has_own_memory
 from bimetal.tiles.selection import forget_tables
 
@@ -39,8 +40,8 @@ _RUN = """
             return plan({operands})
     return keep(key, make_plan({arguments}), {tensors})({operands})
 """
-# A nested tensor would abort the test of likeness. A freed one has its offset for an address, which no GPU's is.
-_TENSOR_KEY = "{0}.is_nested, {0}.numel(), at & 15 if (at := {0}.data_ptr()) >> 32 else (at & 15, not at)"
+# A freed tensor has its offset for an address, which no GPU's is.
+_ADDRESS = "at & 15 if (at := {}.data_ptr()) > 0xFFFFFFFF else (at & 15, not at)"
 
 # Each with the test of its tensors, which compares them far sooner than Python could read them into a key.
 plans: OrderedDict[object, tuple[tuple[Callable[..., bool], Plan[Any]], ...]] = OrderedDict()
@@ -96,14 +97,18 @@ def planned(
         for name, value in given.items():
             if isinstance(value, Tensor):
                 check_storage(name, value)
-        return guarding_writes(planner(**given), {name: given[name] for name in operands}, writes)
+        plan: Any = planner(**given)
+        plan = plan.__call__ if isinstance(plan, Launcher) else plan  # a method is quicker to call than an instance
+        return guarding_writes(plan, {name: given[name] for name in operands}, writes)
 
     @functools.cache
     def for_types(*types: type) -> Any:
         tensors = [name for name, kind in zip(parameters, types, strict=True) if issubclass(kind, Tensor)]
-        key = listed([*values, *(_TENSOR_KEY.format(name) for name in tensors)])
+        key = [*values, *map(_ADDRESS.format, tensors)]
+        key += [f"{name}.numel()" for name in tensors[1:2]]  # so that few plans share a key
+        key += [f"{name}.is_nested" for name in tensors[1:]]  # which would abort the test of likeness
         lists = {"arguments": listed(parameters), "operands": listed(operands), "tensors": listed(tensors)}
-        body = _RUN.format(first=positional[0].name, key=key, **lists)
+        body = _RUN.format(first=positional[0].name, key=listed(key), **lists)
         run = generate("run", positional, body, make_plan=make_plan, plans=plans, keep=_keep)
         wrappers = [index for index, kind in enumerate(types) if issubclass(kind, Tensor) and _may_wrap(kind)]
         if wrappers:
