@@ -20,6 +20,11 @@ def check_dtype(name: str, dtype: object, allowed: Collection[torch.dtype], of: 
         raise refusal(TypeError, name, f"{of} is {one_of([dtype])}; it must be {one_of(allowed)}")
 
 
+def check_same_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.device != other.device:
+        raise refusal(ValueError, name, f" is on {tensor.device}; it must be on {other.device}, as ", other_name, " is")
+
+
 def check_tensor(
     name: str, value: object, dtypes: Collection[torch.dtype], beside: tuple[str, Tensor] | None = None
 ) -> Tensor:
@@ -30,10 +35,8 @@ def check_tensor(
         kind = "nested" if value.is_nested else str(value.layout)
         raise refusal(TypeError, name, f" is a {kind} tensor; it must be an ordinary, strided one")
     check_dtype(name, value.dtype, dtypes, "'s dtype")
-    if beside and value.device != beside[1].device:
-        raise refusal(
-            ValueError, name, f" is on {value.device}; it must be on {beside[1].device}, as ", beside[0], " is"
-        )
+    if beside:
+        check_same_device(name, value, *beside)
     if not is_compiling() and value.is_neg():  # such as z.conj().imag, whose memory holds the opposite sign
         raise refusal(
             ValueError, name, " is a lazily negated view; it must be an ordinary tensor, as resolve_neg() gives"

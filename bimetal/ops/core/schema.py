@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bimetal.ops.core.checks import check_same_device
 from bimetal.ops.core.generate import generate, listed
 from bimetal.ops.core.plans import takes
 from bimetal.ops.core.refusals import refusal
@@ -59,10 +60,9 @@ def _schema_parameters(parameters: Sequence[Parameter]) -> list[Parameter]:
 
 def _faking(fake: Callable[..., Any] | None, /, **given: Any) -> Any:
     """torch takes this way if any one tensor is on the meta device, and a real `out` would then be left unwritten."""
-    (first, like), *others = ((name, value) for name, value in given.items() if isinstance(value, Tensor))
+    first, *others = ((name, value) for name, value in given.items() if isinstance(value, Tensor))
     for name, tensor in others:
-        if tensor.device != like.device:
-            raise refusal(ValueError, name, f" is on {tensor.device}; it must be on {like.device}, as ", first, " is")
+        check_same_device(name, tensor, *first)
     return fake and fake(**given)
 
 
