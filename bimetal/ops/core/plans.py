@@ -28,20 +28,21 @@ Plan = Callable[..., _Result]
 
 _MAX_KEYS, _MAX_PLANS_PER_KEY = 4096, 8
 # There is one such function for each op and set of types, so in a key it stands for both.
+# Its own names start with an underscore, to leave such as `key` to the op's parameters.
 _RUN = """
     try:
-        key = run, {first}.shape, {first}.get_device(), {key}
-        kept = plans.get(key, ())
+        _key = _run, {first}.shape, {first}.get_device(), {key}
+        _kept = _plans.get(_key, ())
     except (AttributeError, RuntimeError, TypeError, ValueError):
-        make_plan({arguments})  # says which argument is not what it should be
+        _make_plan({arguments})  # says which argument is not what it should be
         raise
-    for are_alike, plan in kept:
-        if are_alike({tensors}):
-            return plan({operands})
-    return keep(key, make_plan({arguments}), {tensors})({operands})
+    for _are_alike, _plan in _kept:
+        if _are_alike({tensors}):
+            return _plan({operands})
+    return _keep(_key, _make_plan({arguments}), {tensors})({operands})
 """
 # A freed tensor has its offset for an address, which no GPU's is.
-_ADDRESS = "at & 15 if (at := {}.data_ptr()) > 0xFFFFFFFF else (at & 15, not at)"
+_ADDRESS = "_at & 15 if (_at := {}.data_ptr()) > 0xFFFFFFFF else (_at & 15, not _at)"
 
 # Each with the test of its tensors, which compares them far sooner than Python could read them into a key.
 plans: OrderedDict[object, tuple[tuple[Callable[..., bool], Plan[Any]], ...]] = OrderedDict()
@@ -109,7 +110,7 @@ def planned(
         key += [f"{name}.is_nested" for name in tensors[1:]]  # which would abort the test of likeness
         lists = {"arguments": listed(parameters), "operands": listed(operands), "tensors": listed(tensors)}
         body = _RUN.format(first=positional[0].name, key=listed(key), **lists)
-        run = generate("run", positional, body, make_plan=make_plan, plans=plans, keep=_keep)
+        run = generate("_run", positional, body, _make_plan=make_plan, _plans=plans, _keep=_keep)
         wrappers = [index for index, kind in enumerate(types) if issubclass(kind, Tensor) and _may_wrap(kind)]
         if wrappers:
             return lambda *given: (run if all(has_own_memory(given[i]) for i in wrappers) else dispatch)(*given)

@@ -50,6 +50,15 @@ def test_calls_share_a_plan_only_if_they_are_alike():
     assert run(x, x, 1.0, 0) == run(x, x, 1.0, 0)
 
 
+def test_a_parameter_may_have_any_plain_name():
+    def planner(key: Tensor, plan: Tensor, at: float, run: int):
+        return lambda key, plan, at: (key + plan).item() * at + run
+
+    arguments = torch.tensor(1), torch.tensor(2), 10.0, 4
+    run = planned(planner, pytest.fail)(*map(type, arguments))
+    assert [run(*arguments), run(*arguments)] == [34, 34]
+
+
 def test_a_plan_keeps_no_tensor(backend):
     made = []
 
