@@ -19,7 +19,7 @@ _TILE_FIELDS = tuple(TileConfig.__dataclass_fields__)
 
 def _config_text(config: Any) -> str | None:
     """Unlike a mapping, text can be hashed, and passed to a torch op."""
-    if config is None or isinstance(config, str):
+    if isinstance(config, str):
         return config
     if isinstance(config, TileConfig):
         config = {name: getattr(config, name) for name in _TILE_FIELDS}  # torch 2.8 cannot trace vars()
