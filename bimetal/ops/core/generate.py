@@ -1,6 +1,6 @@
 """Writes the few functions that every call passes through, as `dataclasses` writes methods.
 
-A loop over an op's arguments costs as much as its launch; code that names each one costs a fifth of that.
+Code that names each of an op's arguments is quicker than a loop over them, and an eager call has only microseconds.
 """
 
 import inspect
