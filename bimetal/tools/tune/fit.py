@@ -74,9 +74,10 @@ def _loss(races: Sequence[Race], costs: Costs, start: Costs) -> float:
         times = [sample.predicted(costs) for sample in race[:_CONTENDERS]]
         least = min(times)
         odds = [(least / time) ** _SHARPNESS for time in times]
+        all_odds = sum(odds)
         for sample, time, chance in zip(race, times, odds, strict=False):
             error = math.log(time / sample.us) ** 2
-            total += chance / sum(odds) * (math.log(sample.us / race[0].us) + error)
+            total += chance / all_odds * (math.log(sample.us / race[0].us) + error)
     drift = sum(math.log(value / getattr(start, name)) ** 2 for name, value in vars(costs).items())
     return total / len(races) + _PULL * drift
 
