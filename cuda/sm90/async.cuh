@@ -51,12 +51,14 @@ class Barrier {
                  : "memory");
   }
 
-  // Waits for the end of a phase with this parity. A new barrier counts as having ended an odd one.
+  // Waits for the end of a phase with this parity. A new barrier counts as having ended an odd one. The long time
+  // limit lets the warp sleep, where it would spin and take issue slots and power from those that multiply.
   BIMETAL_INLINE void await(u32 parity) {
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(
-                     shared_address(this)),
-                 "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, %2; @!p bra again; }" ::"r"(
+            shared_address(this)),
+        "r"(parity), "n"(/*nanoseconds=*/10'000'000)
+        : "memory");
   }
 
  private:
@@ -121,6 +123,14 @@ BIMETAL_INLINE void load_box(void* to, const TensorMap& map, BoxCorner at, Barri
     BIMETAL_LOAD_BOX("", "");
   }
 #undef BIMETAL_LOAD_BOX
+}
+
+// Both addresses and the size are multiples of 16 bytes.
+BIMETAL_INLINE void load_bytes(void* to, const void* from, u32 bytes, Barrier& filled) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(&filled))
+               : "memory");
 }
 
 // Writes to the same variable in another block of the cluster, and counts the bytes on that block's `arrived`.

@@ -50,7 +50,7 @@ BIMETAL_INLINE void prefetch_operands(const GemmArgs& args) {
   prefetch_tensor_map(weights.map);
   prefetch_tensor_map(tokens.map);
   if (kHasBlockScales && args.has_scale_maps) {
-    prefetch_tensor_map(args.a_scale_map);
+    if (args.window_swizzle) prefetch_tensor_map(args.a_scale_map);
     prefetch_tensor_map(args.b_scale_map);
   }
   if (kStoreBuffers > 0 && args.has_out_map) prefetch_tensor_map(args.out_map);
@@ -62,9 +62,12 @@ BIMETAL_INLINE void prefetch_operands(const GemmArgs& args) {
 }
 
 BIMETAL_INLINE void feed_operands(const GemmArgs& args, BlockMemory& shared) {
+  // A window is requested this many groups early: as soon as the stages prove that its slot is free.
+  constexpr int kWindowLead = greater(kWindowGroups - (kStages + 1) * kGroupsPerStep, 0);
   Ring<kStages>::Cursor stage;
   Ring<kWindows>::Cursor window;
   for_own_work(args, 0, 1, [&](const Work& work) {
+    const int last_group = (work.first_step + work.steps) * kGroupsPerStep - 1;
     int next_window = work.first_step * kGroupsPerStep - groups_before(work);
     const auto tokens = token_boxes(args, work);
     const auto weights = weight_boxes(args, work);
@@ -80,7 +83,8 @@ BIMETAL_INLINE void feed_operands(const GemmArgs& args, BlockMemory& shared) {
         weights.load(shared.weights[stage.slot][group], k, filled, /*read_once=*/args.m <= kTileM);
         tokens.load(shared.tokens[stage.slot][group], k, filled);
       }
-      if (kHasBlockScales && args.has_scale_maps && (work.first_step + step) * kGroupsPerStep >= next_window) {
+      const int wanted_group = lesser((work.first_step + step) * kGroupsPerStep + kWindowLead, last_group);
+      if (kHasBlockScales && args.has_scale_maps && wanted_group >= next_window) {
         shared.window_ring.await_emptied(window);
         shared.windows[window.slot].load_boxes(args, work, next_window, shared.window_ring.filled[window.slot]);
         window.advance();
@@ -107,7 +111,7 @@ BIMETAL_INLINE void feed_scales(const GemmArgs& args, BlockMemory& shared, int w
       const int first = work.first_step * kGroupsPerStep, end = first + work.steps * kGroupsPerStep;
       for (int group = first - groups_before(work); group < end; group += kWindowGroups, window.advance()) {
         shared.window_ring.await_emptied(window);
-        shared.windows[window.slot].load_elements<kScaleThreads>(args, work, group, thread);
+        shared.windows[window.slot].load_elements(args, work, group, end - group, thread);
         publish(shared.window_ring.filled[window.slot]);
       }
     }

@@ -145,7 +145,8 @@ class Pipeline {
     const auto sums = [&](int slab) { return accumulators.sums + slab * kSlabValues; };
     accumulators.clear();  // the first wgmma ignores them, but NVRTC 12.8 serialises one with undefined inputs
     u32 previous_slot = 0;
-    int step = 0;
+    bool is_first = true;
+    int steps_left = work.steps;  // were they counted up, ptxas would work their total out again in each, at 3%
 #pragma unroll 1
     do {
       const Operands operands = current_operands();
@@ -153,14 +154,14 @@ class Pipeline {
       begin_wgmma_batch();
 #pragma unroll
       for (int i = 0; i < kGroupsPerStep * kSlabs; ++i)
-        operands.issue(sums(i % kSlabs), i / kSlabs, i % kSlabs, step > 0 || i >= kSlabs);
+        operands.issue(sums(i % kSlabs), i / kSlabs, i % kSlabs, !is_first || i >= kSlabs);
       end_wgmma_batch();
       // This batch keeps the matrix units busy while the one before gives its stage back.
       await_wgmma_batches<1>();
-      if (step > 0) release_stage(shared_, previous_slot);
-      previous_slot = stage_.slot;
+      if (!is_first) release_stage(shared_, previous_slot);
+      previous_slot = stage_.slot, is_first = false;
       stage_.advance();
-    } while (++step < work.steps);
+    } while (--steps_left > 0);
     if (kTeams > 1 && lane_index() == 0) shared_.turns[team() ^ 1].arrive();
     await_wgmma_batches<0>();
     release_stage(shared_, previous_slot);
@@ -176,7 +177,7 @@ class Pipeline {
     StepScales scales;
 #pragma unroll
     for (int i = 0; i < kGroupsPerStep; ++i)
-      scales.of_group[i] = shared_.windows[window_.slot].read(work, warp_ % kTileWarps, first_group + i);
+      scales.of_group[i] = shared_.windows[window_.slot].read(args_, work, warp_ % kTileWarps, first_group + i);
     return scales;
   }
 
@@ -251,7 +252,7 @@ class Pipeline {
   // One step of K, as a batch of wgmma for each group and slab, each added to the sums when it ends. The two loops
   // above order its start differently:
   //   reading ahead    `scales` came from the step before. They become factors before batch 0 starts here, and the next
-  //                    step's are read behind it
+  //                    step's are read behind the last batch
   //   starting ahead   batch 0 is already running. This step's scales are read, and become factors, behind it
   BIMETAL_INLINE void promote_step(const Work& work, Accumulators<Layout>& accumulators, Partials& partials,
                                    Operands& operands, StepScales& scales, u32 group, bool has_next) {
@@ -273,13 +274,15 @@ class Pipeline {
       // With two sets, any batch but the first was started a turn early, to run while the one before is promoted.
       if (batch == 0 ? kReadsScalesAhead : kSets == 1) start_batch(operands, partials, batch);
       if (runs_ahead) start_batch(operands, partials, batch + 1);
-      // Past the window's end this reads stale scales, which the caller replaces once it has the next window.
-      if (batch == 0) scales = step_scales(work, kReadsScalesAhead ? (group + kGroupsPerStep) % kWindowGroups : group);
-      if (!kReadsScalesAhead && batch == 0) make_factors();
+      if (!kReadsScalesAhead && batch == 0) scales = step_scales(work, group), make_factors();
       if (batch + 1 == kBatches) {  // the wait for the next stage hides behind the last batch
         stage_.advance();
         operands = current_operands();
-        if (has_next) shared_.stage_ring.await_filled(stage_);
+        if (has_next) {
+          // Past the window's end this reads stale scales, which the caller replaces once it has the next window.
+          if (kReadsScalesAhead) scales = step_scales(work, (group + kGroupsPerStep) % kWindowGroups);
+          shared_.stage_ring.await_filled(stage_);
+        }
       }
       runs_ahead ? await_wgmma_batches<1>() : await_wgmma_batches<0>();
       pin_sums(partials[batch % kSets]);  // the compiler does not know that the wait is what makes them ready

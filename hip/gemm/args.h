@@ -59,6 +59,8 @@ struct GemmArgs {
   bool out_is_aligned;  // every row starts and ends on 16 bytes
   bool has_out_map;
   bool has_scale_maps;
+  u32 window_pitch;    // of a_scale's rows in shared memory: see cuda/sm90/scales.cuh
+  u32 window_swizzle;  // the bits of a group that are swizzled there; none where the rows are short
   Matrix out;
   Matrix a;
   Matrix b;

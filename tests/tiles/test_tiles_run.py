@@ -80,6 +80,26 @@ def test_block_scales_whose_rows_start_on_16_bytes(backend):
 
 
 @pytest.mark.needs("fp8", "hardware")
+@pytest.mark.parametrize("groups", [4, 12, 16, 28])
+def test_short_rows_of_block_scales(backend, groups):
+    """Hopper copies them as one run of bytes, in which a token's scales are followed by the next one's."""
+    with with_processors(backend.gpu, 2):
+        for tile, (m, n, _) in cases(backend, Variant.of_mode("fp8_block")):
+            if m > 2 * tile.m:
+                continue
+            problems = [random_block_problem(m, n, 128 * groups - 16, device=backend.device) for _ in range(2)]
+            a, b, a_scale, b_scale = map(torch.stack, zip(*problems, strict=True))
+            poisoned = a_scale.clone()
+            poisoned[:, 1] = torch.nan
+            out = Guarded((2, m, n), torch.bfloat16, backend.device)
+            bimetal.gemm(a, b, poisoned, b_scale, out=out.tensor, config=tile)
+            print(tile, m, n)
+            others = [0, *range(2, m)]
+            assert out.check()[:, 1].isnan().all()
+            assert_gemm(out.tensor[:, others], a[:, others], b, a_scale[:, others], b_scale, blocks=True)
+
+
+@pytest.mark.needs("fp8", "hardware")
 @pytest.mark.parametrize(("m", "n", "k", "warps_n"), [(128, 64, 256, 1), (128, 128, 128, 2), (256, 32, 128, 1)])
 def test_unlisted_tiles_of_several_slabs(backend, m, n, k, warps_n):
     """These have two sets of partial sums, or several groups to a step, which no listed one has."""

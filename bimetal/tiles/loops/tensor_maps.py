@@ -20,6 +20,7 @@ Description = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...], int]
 Maps = dict[str, tuple[KernelArgs, list[Description | None]]]  # for an operand, its field and the maps in that
 
 SWIZZLE_BYTES = 128  # the width of an operand's box
+_LINE_SCALES = 32  # in a cache line
 _UNUSED = bytes(128)
 
 
@@ -77,11 +78,12 @@ def describe_matrices(args: KernelArgs, build: "WgmmaLoop", shape: Shape, out_it
 
 
 def describe_block_scales(args: KernelArgs, build: "WgmmaLoop", shape: Shape) -> Maps:
-    """Those of `a_scale` and `b_scale`, if the copy engine can take both: in fp32, with rows that start on 16 bytes."""
+    """Those of `a_scale` and `b_scale`, if the copy engine can take both: in fp32, with rows that start on 16 bytes.
+
+    Short rows of `a_scale` need none: see cuda/sm90/scales.cuh.
+    """
     tile, (m, n, k, batch) = build.tile, shape
     groups, blocks = count_groups(k), count_groups(n)
-    if groups <= 4 and build.count_tiles(shape) <= build.target.processors:
-        return {}  # it could, but it is slow at rows this short, and no earlier tile would hide that
     for scale, rows in ((args.a_scale, m), (args.b_scale, blocks)):
         has_plain_rows = (groups == 1 or scale.group_stride == 1) and (rows == 1 or scale.stride >= groups)
         is_aligned = (scale.stride | scale.batch_stride) % 4 == 0
@@ -90,4 +92,7 @@ def describe_block_scales(args: KernelArgs, build: "WgmmaLoop", shape: Shape) ->
     tile_blocks = count_groups(GROUP - math.gcd(tile.n, GROUP) + tile.n)
     a_scale = _rows(args.a_scale, 4, (groups, m, batch), (build.window_groups, min(m, tile.m)))
     b_scale = _rows(args.b_scale, 4, (groups, blocks, batch), (build.window_groups, tile_blocks), is_swizzled=False)
-    return {"a_scale": (args.a_scale_map, [a_scale]), "b_scale": (args.b_scale_map, [b_scale])}
+    maps: Maps = {"b_scale": (args.b_scale_map, [b_scale])}
+    # Short rows are copied as they lie, with no zeros after them for a last step to read.
+    is_short = args.a_scale.stride == groups <= min(build.window_groups, _LINE_SCALES - 1) and build.slabs == 1
+    return maps if is_short and groups * GROUP % tile.k == 0 else maps | {"a_scale": (args.a_scale_map, [a_scale])}

@@ -12,7 +12,7 @@ from bimetal.tiles.loops.wgmma_cost import wgmma_microseconds
 from bimetal.tiles.rounding import round_up
 
 _LARGEST_CLUSTER = 8
-_PREFETCH_BYTES = 4 << 20  # of the weight: what memory can deliver in the gap between two kernels
+_PREFETCH_BYTES = 3 << 20  # of the weight: what memory can deliver in the gap between two kernels
 
 
 class WgmmaLoop(Loop):
@@ -26,15 +26,22 @@ class WgmmaLoop(Loop):
         self.patch_cols = math.gcd(self.warp_n, 64 if tile.store_buffers else 32)
         if tile.k // PROMOTION_K * self.slabs > 1 and self.sum_registers + 2 * self.slab_registers <= MAX_SUM_REGISTERS:
             self.partial_sets *= 2
-        self.window_groups = 8 if tile.m > 64 else 16 if tile.m > 32 else 32  # a short tile uses them up sooner
         # The slices of K are a cluster, and exchange their sums through the stages.
         has_room = tile.stages * self.stage_bytes >= 4 * tile.m * tile.n + 64 * self.patch_cols * _LARGEST_CLUSTER
         self.max_split_k = _LARGEST_CLUSTER if tile.teams == 1 and tile.multicast == 1 and has_room else 1
 
-        scale_row = 4 * self.window_groups * self.has_block_scales
+        # Each change of window stalls the loop, and a short tile comes to one sooner.
+        self.window_groups = 16 if tile.m > 32 else 32
+        if self._with_windows(self.window_groups) > self.target.shared_bytes:
+            self.window_groups //= 2
+        self.shared_bytes = self._with_windows(self.window_groups)
+
+    def _with_windows(self, groups: int) -> int:
+        """The shared bytes of the stages and coefficients, with all that this loop adds."""
+        tile, scale_row = self.tile, 4 * groups * self.has_block_scales
         alignment, barriers = max(8 * scale_row, SWIZZLE_BYTES), 16 * tile.stages + 192
         stores = self.consumer_warps * tile.store_buffers * 32 * self.patch_cols or (alignment if scale_row else 0)
-        self.shared_bytes = round_up(self.shared_bytes + stores + 2 * scale_row * (tile.m + 8) + barriers, alignment)
+        return round_up(self.shared_bytes + stores + 2 * scale_row * (tile.m + 8) + barriers, alignment)
 
     @staticmethod
     def runs_on(target: Target) -> bool:
@@ -71,7 +78,10 @@ class WgmmaLoop(Loop):
         tile, maps = self.tile, describe_matrices(args, self, shape, out_item)
         if self.has_block_scales and aligned_scales:
             maps |= describe_block_scales(args, self, shape)
-        args.has_out_map, args.has_scale_maps = "out" in maps, "a_scale" in maps
+        args.has_out_map, args.has_scale_maps = "out" in maps, "b_scale" in maps
+        args.window_pitch, args.window_swizzle = self.window_groups, self.window_groups - 4
+        if args.has_scale_maps and "a_scale" not in maps:
+            args.window_pitch, args.window_swizzle = args.a_scale.stride, 0
         weight_bytes_per_step = min(shape.batch * shape.n * tile.split_k, self.target.processors * tile.n) * tile.k
         args.prefetch_steps = round(_PREFETCH_BYTES / weight_bytes_per_step)
         return {name: follower(gpu, *described) for name, described in maps.items()}
