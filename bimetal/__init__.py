@@ -14,8 +14,10 @@ from bimetal.ops.attention.rng_state import AttentionBackend, get_rng_offset, po
 from bimetal.ops.attention.segments import num_segments, num_segments_on_device
 from bimetal.ops.core.plans import reload_configs
 from bimetal.ops.gemm.dense import gemm
+from bimetal.ops.gemm.gated import gated_gemm, gated_gemm_quantize
 from bimetal.ops.gemm.linear import conv1x1, linear
 from bimetal.ops.gemm.shuffle import shuffle_weight
+from bimetal.ops.quantize.fused import gated_quantize, rms_norm_quantize
 from bimetal.ops.quantize.scaled import quantize, quantize_asymmetric
 from bimetal.tiles.config import TileConfig
 
@@ -32,6 +34,9 @@ __all__ = [
     "conv1x1",
     "cudnn_version",
     "from_pretrained",
+    "gated_gemm",
+    "gated_gemm_quantize",
+    "gated_quantize",
     "gemm",
     "gemm_a8w8_asm",
     "get_rng_offset",
@@ -45,6 +50,7 @@ __all__ = [
     "quantize_",
     "quantize_asymmetric",
     "reload_configs",
+    "rms_norm_quantize",
     "runtime_version",
     "save_pretrained",
     "set_rng_offset",

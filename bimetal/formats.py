@@ -12,6 +12,7 @@ BYTE_TYPES = (torch.int8, *FP8_TYPES)
 
 GROUP = 128  # the elements of a row that share a scale in a group, and the rows that do in a block
 GRANULARITIES = ("tensor", "token", "group", "block")  # a weight's channel is its "token": one row
+GATES = ("silu", "gelu", "swiglu_oai")  # the activations of a gated op
 
 
 def count_groups(size: int) -> int:

@@ -12,3 +12,7 @@ candidates:
     tile: {loop: mma, m: 256, n: 192, k: 128, warps_m: 4, warps_n: 2, stages: 2}
   - dtype: [int8]
     tile: {loop: mma, m: 256, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 2}
+  - dtype: gated_gemm_quantize
+    tile: {loop: mma, m: 16, n: 256, k: 128, warps_m: 1, warps_n: 4, stages: 2}
+  - dtype: gated_gemm_quantize
+    tile: {loop: mma, m: 128, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 2}

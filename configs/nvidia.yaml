@@ -11,3 +11,7 @@ candidates:
   - tile: {loop: mma, m: 128, n: 128, k: 128, warps_m: 2, warps_n: 4, stages: 2}
   - dtype: [int8, fp8_fast]
     tile: {loop: mma, m: 128, n: 256, k: 64, warps_m: 2, warps_n: 4, stages: 3}
+  - dtype: gated_gemm_quantize
+    tile: {loop: mma, m: 32, n: 256, k: 128, warps_m: 1, warps_n: 8, stages: 2}
+  - dtype: gated_gemm_quantize
+    tile: {loop: mma, m: 64, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 2}

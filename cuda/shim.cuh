@@ -44,6 +44,9 @@ BIMETAL_INLINE void await_previous_kernel() {
   if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+// This alone may come before that wait, since L2 is coherent.
+BIMETAL_INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Hides where a value came from, so that the compiler cannot merge this use with others.
 BIMETAL_INLINE void pin(i32& value) { asm volatile("" : "+r"(value)); }
 BIMETAL_INLINE void pin(float& value) { asm volatile("" : "+f"(value)); }
@@ -61,6 +64,11 @@ BIMETAL_INLINE float approximate_exp2(float x) {
 
 BIMETAL_INLINE float approximate_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+BIMETAL_INLINE float approximate_rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

@@ -17,6 +17,8 @@ from bimetal.ops.core.op import all_kernels
 from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.ops.gemm.problem import Operands, Options
 from bimetal.ops.quantize.zero_point import quantize_with_zero_point
+from tests.fused_oracle import assert_quantized, check_gated_build
+from tests.ops.quantize.test_fused import both_ops
 from tests.ops.quantize.test_quantize import GRANULARITIES, activations, expected
 from tests.support import (
     EPILOGUES,
@@ -36,6 +38,7 @@ def features(build):
     tile, variant = build.tile, build.variant
     summation = variant.summation_on(build.target)
     found = {summation, str(variant.dtype)} | ({"shuffled"} if variant.shuffle_rows else set())
+    found |= {variant.gating, f"{variant.gating} {summation}"} if variant.gating else set()
     if build.tile.loop == "wgmma":
         structure = {
             "split-K cluster": build.max_split_k > 1,
@@ -51,6 +54,7 @@ def features(build):
             "shuffled under multicast": variant.shuffle_rows and tile.cluster_m > 1,
             "block scales under multicast": summation == "block" and tile.multicast > 1,
             "block scales in a split": summation == "block" and build.max_split_k > 1,
+            "strips under multicast": variant.gating and tile.cluster_m > 1,
         }
         found |= {name for name, holds in structure.items() if holds}
     return {f"{tile.loop} {name}" for name in found}
@@ -73,6 +77,10 @@ def launch_gemm(build, device):
     activation = "relu" if variant.shuffle_rows else None
     whole = (tile.m + 5, 2 * tile.n + 32, (tile.stages // 2 + 1) * tile.k + 32), 1, torch.bfloat16
     split = (5, 32, 2 * tile.k + 32), min(3, build.max_split_k), torch.int8
+    if variant.gating:
+        for (m, n, k), split_k, out_dtype in (whole, split):
+            check_gated_build(build, device, m, n // 2, k + -k % 512, split_k, out_dtype)
+        return
     has_blocks, is_fast = variant.summation == "block", variant.mode == "fp8_fast"
     launches = [whole, split]
     if has_blocks and build.tile.loop == "wgmma":  # with groups in eights, the copy engine brings the scales
@@ -110,6 +118,12 @@ def launch_quantizers(device):
         assert (((q - zero_point) * scale - x.float()).abs() <= 0.51 * scale).all()
         again = quantize_with_zero_point(*(tensor.to(device) for tensor in (x, scale[0], zero_point[0])))
         assert_same_bits(again[0], q[0])
+        for op, formula, x in both_ops("cpu", *shape, weight_device=device):
+            for granularity, dtype in (("token", torch.int8), ("group", FP8)):
+                assert_quantized(op(x.to(device), dtype, granularity), formula(x), dtype, granularity)
+        x, residual = (activations(*shape) for _ in range(2))
+        bimetal.rms_norm_quantize(x.to(device), x[0].to(device), residual=(total := residual.to(device, copy=True)))
+        assert_same_bits(total, x + residual)
 
 
 def launch_all(gpu, loop=None):

@@ -117,20 +117,11 @@ def _epilogue(y, b, bias, activation, out_scale, alpha, beta, previous):
     return y if out_scale is None else y * _host(out_scale, y.dtype).reshape(())
 
 
-def assert_gemm(
-    actual, a, b, a_scale, b_scale, bias=None, *, activation=None, out_scale=None, a_zero_point=None, alpha=1.0,
-    beta=0.0, previous=None, blocks=False, fast_accum=False,
-):  # fmt: skip
-    """int8 must have the documented bits. Everything else must be within the error that its arithmetic allows."""
-    rest = b, bias, activation, out_scale, alpha, beta, previous
+def product_and_error(a, b, a_scale, b_scale, a_zero_point=None, blocks=False, fast_accum=False):
+    """The scaled product in float64, and how far from it a kernel's sums may be."""
     tokens, weights = a.cpu().double(), b.cpu().double()
     if a_zero_point is not None:
         tokens = tokens - _per_row(a_zero_point, a, torch.float64)
-    if a.dtype == torch.int8 and activation in (None, "relu"):
-        sums = (tokens @ weights.mT).long()  # exact: far below 2^53
-        y = sums.float() * _per_row(a_scale, a, torch.float32) * _per_column(b_scale, b, torch.float32)
-        return assert_same_bits(actual, saturate(_epilogue(y, *rest), actual.dtype))
-
     if blocks:
         n, k = b.shape[-2:]
         tokens = tokens * a_scale.cpu().double()[..., torch.arange(k) // 128]
@@ -139,14 +130,33 @@ def assert_gemm(
     else:
         scales = _per_row(a_scale, a, torch.float64) * _per_column(b_scale, b, torch.float64)
     y = tokens @ weights.mT * scales
-    expected = _epilogue(y, *rest)
     # NVIDIA's FP8 units align each product to 13 bits below the largest term, the running sum included.
     spread = (tokens**2 @ weights.mT**2).sqrt() * abs(scales) + y.abs()
     precision = (
         2**-20 if a.dtype == torch.int8 else 2**-9 * (math.sqrt(max(a.shape[-1], 128) / 32) if fast_accum else 1)
     )
-    gain = abs(alpha) * (1 if out_scale is None else abs(float(out_scale)))
-    allowed = precision * spread * gain + 2**-19 * expected.abs() + 1e-7
+    return y, precision * spread
+
+
+def assert_gemm(
+    actual, a, b, a_scale, b_scale, bias=None, *, activation=None, out_scale=None, a_zero_point=None, alpha=1.0,
+    beta=0.0, previous=None, blocks=False, fast_accum=False,
+):  # fmt: skip
+    """int8 must have the documented bits. Everything else must be within the error that its arithmetic allows."""
+    rest = b, bias, activation, out_scale, alpha, beta, previous
+    if a.dtype == torch.int8 and activation in (None, "relu"):
+        tokens = a.cpu().double() - (0 if a_zero_point is None else _per_row(a_zero_point, a, torch.float64))
+        sums = (tokens @ b.cpu().double().mT).long()  # exact: far below 2^53
+        y = sums.float() * _per_row(a_scale, a, torch.float32) * _per_column(b_scale, b, torch.float32)
+        return assert_same_bits(actual, saturate(_epilogue(y, *rest), actual.dtype))
+
+    y, error = product_and_error(a, b, a_scale, b_scale, a_zero_point, blocks, fast_accum)
+    expected, gain = _epilogue(y, *rest), abs(alpha) * (1 if out_scale is None else abs(float(out_scale)))
+    return assert_rounds(actual, expected, error * gain + 2**-19 * expected.abs() + 1e-7)
+
+
+def assert_rounds(actual, expected, allowed):
+    """`actual` is the nearest value of its dtype to something within `allowed` of `expected`."""
     if actual.dtype == torch.int8:
         expected, allowed = expected.clamp(-128, 127), allowed + 0.5
     else:
@@ -160,7 +170,6 @@ def assert_gemm(
     assert len(wrong) == 0, (
         f"{len(wrong)} of {actual.numel()} are off, from {wrong[0].tolist()} to {wrong[-1].tolist()}"
     )
-    return None
 
 
 def shuffled(b, rows):

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 _WEIGHT_ELEMENTS_AT_ONCE = 1 << 24  # bounds the float64 copy
 
@@ -30,14 +29,6 @@ def product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, zero_point: 
     if block:
         return _sums(tokens * a_scale.repeat_interleave(block, 2)[..., : a.shape[2]], b, b_scale, block)
     return _sums(tokens, b) * a_scale.float() * b_scale.float().mT
-
-
-def activate(y: Tensor, activation: str | None) -> Tensor:
-    if activation == "gelu":  # the tanh form, written so that it does not cancel for negative y
-        return y * torch.sigmoid((8 / torch.pi) ** 0.5 * (y + 0.044715 * y**3))
-    if activation == "silu":
-        return functional.silu(y)
-    return y.masked_fill(y < 0, 0) if activation == "relu" else y
 
 
 def unshuffle(weight: Tensor, group_rows: int) -> Tensor:

@@ -14,14 +14,22 @@ def _scale_for(extent: Tensor, steps: int) -> Tensor:
 
 @torch.no_grad()
 def quantize(
-    x: Tensor, dtype: torch.dtype, segment: tuple[int, int], scale: Tensor | None, largest: int | None = None
+    x: Tensor,
+    dtype: torch.dtype,
+    segment: tuple[int, int],
+    scale: Tensor | None,
+    largest: int | None = None,
+    peak_limit: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`x` is a matrix, and `scale` has an element for each `segment` of it."""
     (rows, cols), (height, width) = x.shape, segment
     padded = functional.pad(x.float(), (0, -cols % width, 0, -rows % height))
     segments = padded.reshape(-1, height, padded.shape[1] // width, width)
     if scale is None:
-        scale = _scale_for(segments.abs().amax((1, 3)), largest or LARGEST[dtype])
+        peaks = segments.abs().amax((1, 3))
+        scale = _scale_for(
+            peaks if peak_limit is None else peaks.minimum(peak_limit.reshape(())), largest or LARGEST[dtype]
+        )
     quotients = (segments / scale.float()[:, None, :, None]).reshape(padded.shape)
     quotients = quotients.clamp(-largest, largest) if largest else quotients
     return round_to(quotients[:rows, :cols].contiguous(), dtype), scale

@@ -9,12 +9,27 @@ from bimetal.ops.core.checks import check_dtype, check_flag, check_tensor
 from bimetal.ops.core.refusals import calling, shape_error
 from bimetal.ops.gemm.dense import gemm
 from bimetal.ops.quantize.scaled import quantize
-from bimetal.ops.quantize.vllm import VLLM_LARGEST, vllm_quantize_asymmetric, vllm_quantize_fp8
+from bimetal.ops.quantize.vllm import (
+    VLLM_LARGEST,
+    vllm_gated_quantize,
+    vllm_quantize_asymmetric,
+    vllm_quantize_fp8,
+    vllm_rms_norm_quantize,
+)
 from bimetal.ops.quantize.zero_point import quantize_with_zero_point
 
-__all__ = ["cutlass_scaled_mm", "cutlass_scaled_mm_azp", "scaled_fp8_quant", "scaled_int8_quant"]
+__all__ = [
+    "cutlass_scaled_mm",
+    "cutlass_scaled_mm_azp",
+    "rms_norm_dynamic_per_token_quant",
+    "rms_norm_per_block_quant",
+    "scaled_fp8_quant",
+    "scaled_int8_quant",
+    "silu_and_mul_per_block_quant",
+]
 
 _NAMES = {"a_scale": "scale_a", "b_scale": "scale_b.T", "a_zero_point": "azp", "x": "input"}
+_FUSED_NAMES = {"x": "input", "eps": "epsilon", "dtype": "quant_dtype"}
 
 
 def _gemm_operands(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -170,3 +185,68 @@ def scaled_fp8_quant(
     if padding:
         q = torch.nn.functional.pad(q.view(torch.uint8), (0, 0, 0, padding)).view(dtype)
     return q if output is None else output.copy_(q), scale
+
+
+def rms_norm_dynamic_per_token_quant(
+    input: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    quant_dtype: torch.dtype,
+    scale_ub: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The scales are `[tokens, 1]`. `residual` becomes `input + residual`."""
+    q, scale = calling(
+        _FUSED_NAMES, vllm_rms_norm_quantize, input, weight, epsilon, quant_dtype, "token", residual, scale_ub
+    )
+    return q, scale.view(-1, 1)
+
+
+def _laid_out(scale: Tensor, is_transposed: bool, alignment: int = 0) -> Tensor:
+    """Each column of a transposed one is dense. With an `alignment`, it keeps its leading dimensions."""
+    if not (is_transposed and alignment):
+        scale = scale.reshape(scale.shape[:-1].numel(), scale.shape[-1])
+    if not is_transposed:
+        return scale
+    *batch, rows, groups = scale.shape
+    return scale.new_empty(*batch, groups, rows + -rows % (alignment or 1)).mT[..., :rows, :].copy_(scale)
+
+
+def rms_norm_per_block_quant(
+    input: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    quant_dtype: torch.dtype,
+    group_size: list[int],
+    scale_ub: Tensor | None = None,
+    residual: Tensor | None = None,
+    is_scale_transposed: bool = False,
+    tma_alignment: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """The scales are `[tokens, K/128]`. Transposing them costs a copy, and our GEMM is faster without."""
+    if group_size not in ([1, GROUP], (1, GROUP)):
+        raise ValueError(f"group_size is {group_size!r}; it must be [1, {GROUP}]")
+    check_flag("is_scale_transposed", is_scale_transposed)
+    if tma_alignment not in (0, 4):
+        raise ValueError(f"tma_alignment is {tma_alignment!r}; it must be 0 or 4")
+    if check_tensor("input", input, FLOAT_TYPES).dim() < 2:
+        raise shape_error("input", input, "[..., M, K]")
+    q, scale = calling(
+        _FUSED_NAMES, vllm_rms_norm_quantize, input, weight, epsilon, quant_dtype, "group", residual, scale_ub
+    )
+    return q, _laid_out(scale, is_scale_transposed, tma_alignment)
+
+
+def silu_and_mul_per_block_quant(
+    input: Tensor,
+    group_size: int,
+    quant_dtype: torch.dtype,
+    scale_ub: Tensor | None = None,
+    is_scale_transposed: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`input` is `[tokens, 2I]`, and the scales are as for `rms_norm_per_block_quant`."""
+    if group_size != GROUP:
+        raise ValueError(f"group_size is {group_size!r}; it must be {GROUP}")
+    check_flag("is_scale_transposed", is_scale_transposed)
+    q, scale = calling(_FUSED_NAMES, vllm_gated_quantize, input, quant_dtype, "group", scale_ub)
+    return q, _laid_out(scale, is_scale_transposed)

@@ -13,7 +13,9 @@ from bimetal.formats import Format
 
 LOOPS = ("wgmma", "mma")
 MODES = ("int8", "fp8", "fp8_fast", "fp8_block")
+QUANTIZING = "gated_gemm_quantize"  # what a yaml row calls fp8_block with that op's epilogue, which needs wider tiles
 
+Gating = Literal["gated", "quantized"]  # see hip/gemm/epilogue
 Summation = Literal["plain", "zero_point", "promoted", "block"]
 
 _RANGES = {"m": (16, 256), "n": (16, 256), "k": (64, 1024), "warps_m": (1, 8), "warps_n": (1, 8), "stages": (1, 32)}
@@ -23,7 +25,7 @@ _RANGES |= {"split_k": (1, 32), "band": (1, 1024)}
 
 class Shape(NamedTuple):
     m: int
-    n: int
+    n: int  # rows of the weight
     k: int
     batch: int = 1
 
@@ -35,9 +37,12 @@ class Variant:
     dtype: torch.dtype
     summation: Summation = "plain"
     shuffle_rows: int = 0  # R of a weight in shuffle_weight's (R, 16) layout
+    gating: Gating | None = None
 
     @classmethod
     def of_mode(cls, mode: str, fp8: torch.dtype = torch.float8_e4m3fn) -> "Variant":
+        if mode == QUANTIZING:
+            return cls(fp8, "block", gating="quantized")
         summations: dict[str, Summation] = {"fp8": "promoted", "fp8_fast": "plain", "fp8_block": "block"}
         return cls(torch.int8) if mode == "int8" else cls(fp8, summations[mode])
 
@@ -50,10 +55,15 @@ class Variant:
 
     @property
     def mode(self) -> str:
-        """The name that yaml rows and commands know it by."""
+        """The name that commands know it by."""
         if self.dtype == torch.int8:
             return "int8"
         return {"promoted": "fp8", "plain": "fp8_fast", "block": "fp8_block"}[self.summation]
+
+    @property
+    def listed_as(self) -> str:
+        """The `dtype` of the yaml rows that serve it."""
+        return QUANTIZING if self.gating == "quantized" else self.mode
 
     def summation_on(self, target: Target) -> Summation:
         # AMD's matrix units already sum in full fp32.

@@ -45,7 +45,7 @@ def default_loop(target: Target) -> str:
 
 def _usable(entries: Sequence[_Entry], variant: Variant, target: Target) -> Iterator[tuple[_Entry, Loop]]:
     for entry in entries:
-        if variant.mode in entry.modes and not (build := build_loop(entry.tile, variant, target)).fault:
+        if variant.listed_as in entry.modes and not (build := build_loop(entry.tile, variant, target)).fault:
             yield entry, build
 
 

@@ -12,7 +12,7 @@ from bimetal.backends.errors import BackendError
 from bimetal.backends.jit.sources import PACKAGE_ROOT
 from bimetal.backends.targets import AMD_RELATIVES, Target, find_target
 from bimetal.backends.yaml_files import FileError, Section, check_keys, read_yaml, sections, whole_number
-from bimetal.tiles.config import MODES, Shape, TileConfig, Variant
+from bimetal.tiles.config import MODES, QUANTIZING, Shape, TileConfig, Variant
 from bimetal.tiles.costs import RATES, Costs, read_constants, read_section
 from bimetal.tiles.loops import LOOPS, build_loop
 
@@ -56,9 +56,9 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _modes(section: Section) -> tuple[str, ...]:
-    modes = tuple(_as_list(section.get("dtype", list(MODES))))
-    if not modes or any(mode not in MODES for mode in modes):
-        raise ValueError(f"dtype is {section['dtype']!r}; it must be one, or a list, of {', '.join(MODES)}")
+    modes, known = tuple(_as_list(section.get("dtype", list(MODES)))), (*MODES, QUANTIZING)
+    if not modes or any(mode not in known for mode in modes):
+        raise ValueError(f"dtype is {section['dtype']!r}; it must be one, or a list, of {', '.join(known)}")
     return modes
 
 

@@ -45,7 +45,7 @@ def resident_blocks(build: Loop, registers: int) -> int:
 
 
 def _cell(kernels: Sequence[tuple[Loop, KernelInfo]]) -> str:
-    """The worst of a mode's variants."""
+    """The worst of a mode's ungated variants."""
     if not kernels:
         return "-"
     registers = max(info.vector_registers for _, info in kernels)
@@ -58,7 +58,7 @@ def _cell(kernels: Sequence[tuple[Loop, KernelInfo]]) -> str:
 def resource_table(targets: Sequence[Target], modes: Collection[str], jobs: int | None) -> str:
     if foreign := [target.name for target in targets if target.vendor != "amd"]:
         raise ValueError(f"--arch is {foreign[0]}; --report describes AMD architectures only")
-    builds = [build for target in targets for build in gemm_builds(target, modes)]
+    builds = [build for target in targets for build in gemm_builds(target, modes) if not build.variant.gating]
     kernels = list(dict.fromkeys((build.kernel, build.target) for build in builds))
     images = dict(zip(kernels, compile_each(lambda job: job[0].compile(job[1]), kernels, jobs), strict=True))
     infos = {build: read_code_object(images[build.kernel, build.target]).kernels["gemm"] for build in builds}

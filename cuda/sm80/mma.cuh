@@ -27,7 +27,7 @@ struct Copier {
 
 // Two m16n8k32 instructions side by side.
 struct Atom {
-  static constexpr int kK = 32, kReads = 1, kValues = 8, kRun = 2, kRows = 2, kSumFactor = 1;
+  static constexpr int kK = 32, kReads = 1, kValues = 8, kRun = 2, kRows = 2, kAlongRow = 3, kSumFactor = 1;
   using Chunk = Pack<u32, 4>;
 
   // Each 8 lanes address one 8x16-byte matrix for ldmatrix, in the order in which mma takes its registers.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/sm90/scales.cuh"
+#include "hip/gemm/epilogue/chosen.h"
 
 namespace bimetal {
 
@@ -19,7 +20,8 @@ constexpr int kConsumerWarps = kTeams * kTileWarps, kScaleWarps = 3, kScaleThrea
 
 struct Layout {
   static constexpr int kPatchCols = BIMETAL_PATCH_COLS, kPatchesPerSlab = kWarpN / kPatchCols;
-  static constexpr int kPatches = kSlabs * kPatchesPerSlab, kValues = kPatchCols / 2, kRun = 2, kRows = 2;
+  static constexpr int kPatches = kSlabs * kPatchesPerSlab, kValues = kPatchCols / 2, kRun = 2, kRows = 2,
+                       kAlongRow = 3;
 
   static BIMETAL_INLINE Point corner(u32 warp, u32 patch) {
     const u32 slab = warp % kWarpsM / 4 * kSlabs + patch / kPatchesPerSlab;
@@ -29,7 +31,8 @@ struct Layout {
   static BIMETAL_INLINE constexpr Point offset(int i) { return {i / 2 % 2 * 8, i / 4 * 8 + i % 2}; }
 };
 
-constexpr int kWindows = 2, kStoreBufferBytes = 16 * Layout::kPatchCols * 2;
+using Results = ResultsOf<Layout>;
+constexpr int kWindows = 2, kStoreBufferBytes = 16 * Results::kPatchCols * 2;
 
 struct BlockMemory {
   // wgmma always reads 64 tokens. In a shorter tile it reads on into whatever follows, and those rows are dropped.

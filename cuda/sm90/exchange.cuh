@@ -10,7 +10,7 @@ namespace bimetal {
 // sends its sums to the same warp of the block that owns them.
 class ClusterExchange {
  public:
-  static constexpr int kPatchPacks = 16 * Layout::kPatchCols / 4, kMostSlices = 8;
+  static constexpr int kPatchPacks = 16 * kExchangedCols<Layout> / 4, kMostSlices = 8;
   static constexpr int kInboxBytes = (kTileM * kTileN / 4 + (kMostSlices - 1) * kPatchPacks) * sizeof(SumPack);
 
   BIMETAL_INLINE ClusterExchange(void* stages, Barrier& arrived, u32 slice, Divisor slices)

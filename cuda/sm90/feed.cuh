@@ -31,13 +31,56 @@ struct Boxes {
   BIMETAL_INLINE void load(u8* tile, int k, Barrier& filled, bool read_once = false) const {
     if (!is_empty()) load_box<kSharers>(tile + part * kSwizzleBytes, map, corner(k), filled, read_once);
   }
+  BIMETAL_INLINE void prefetch(int k) const { prefetch_box(map, corner(k)); }
+};
+
+// The same for a gated weight, which has a box for each strip. Under multicast, each of two blocks loads one half.
+struct StripBoxes {
+  const int cols, rows, first_row, half_rows, batch;
+  const OperandMaps& maps;
+  const TensorMap& map = cols >= kStrip ? maps.whole : maps.last;  // of the first strip
+
+  BIMETAL_INLINE StripBoxes(const GemmArgs& args, const Work& work)
+      : cols(greater(work.size.col, 0)),
+        rows(2 * cols),
+        first_row(work.corner.col),
+        half_rows(args.n),
+        batch(args.b.batch_stride ? work.batch : 0),
+        maps(args.b_maps) {}
+
+  BIMETAL_INLINE bool is_empty() const { return kMulticast > 1 && cols == 0; }
+
+  BIMETAL_INLINE void load(u8* tile, int k, Barrier& filled, bool read_once) const {
+    for_each(k, [&](const TensorMap& own_map, BoxCorner corner, int row) {
+      load_box<kClusterM>(tile + row * kSwizzleBytes, own_map, corner, filled, read_once);
+    });
+  }
+  BIMETAL_INLINE void prefetch(int k) const {
+    for_each(k, [](const TensorMap& own_map, BoxCorner corner, int) { prefetch_box(own_map, corner); });
+  }
+
+ private:
+  template <class Visit>
+  BIMETAL_INLINE void for_each(int k, Visit visit) const {
+#pragma unroll
+    for (int strip = 0; strip < kTileN / kStrip; strip += kClusterM) {
+      const int col = strip / 2 * kStrip, half = kClusterM > 1 ? cluster_member() : strip % 2;
+      if (col < cols)
+        visit(col + kStrip <= cols ? maps.whole : maps.last, {k, half * half_rows + first_row + col, batch},
+              2 * col + half * kStrip);
+    }
+  }
 };
 
 BIMETAL_INLINE Boxes<kTileM, kClusterN, 0> token_boxes(const GemmArgs& args, const Work& work) {
   return {args.a_maps, args.a, work.batch, work.corner.row, work.size.row};
 }
-BIMETAL_INLINE Boxes<kTileN, kClusterM, kShuffleRows> weight_boxes(const GemmArgs& args, const Work& work) {
-  return {args.b_maps, args.b, work.batch, work.corner.col, work.size.col};
+BIMETAL_INLINE auto weight_boxes(const GemmArgs& args, const Work& work) {
+  if constexpr (kIsGated) {
+    return StripBoxes(args, work);
+  } else {
+    return Boxes<kTileN, kClusterM, kShuffleRows>(args.b_maps, args.b, work.batch, work.corner.col, work.size.col);
+  }
 }
 
 // Keeps memory busy between the previous kernel's last load and this one's first. That kernel may still be writing
@@ -58,7 +101,7 @@ BIMETAL_INLINE void prefetch_operands(const GemmArgs& args) {
   const int first = work.first_step * kTileK;
   const int end = lesser(first + lesser(work.steps, args.prefetch_steps) * kTileK, args.k);
 #pragma unroll 1
-  for (int k = first; k < end; k += kSwizzleBytes) prefetch_box(weights.map, weights.corner(k));
+  for (int k = first; k < end; k += kSwizzleBytes) weights.prefetch(k);
 }
 
 BIMETAL_INLINE void feed_operands(const GemmArgs& args, BlockMemory& shared) {

@@ -78,8 +78,13 @@ class Pipeline {
     return {shared_.tokens, shared_.slices_arrived[warp_ % kTileWarps], u32(work.slice), args_.split_k};
   }
 
-  BIMETAL_INLINE void store(const Work& work, const Patch<Layout>& patch) {
+  BIMETAL_INLINE void store(const Work& work, const Patch<Results>& patch) {
     tile_store_.store(args_, shared_.store_buffers + warp_ * kStoreBuffers * kStoreBufferBytes, work, patch);
+  }
+
+  BIMETAL_INLINE void sync_row(int warp) {
+    if (kWarpsN == 1) return __syncwarp();
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + team() * kWarpsM + warp % kWarpsM), "n"(kWarpsN * kWarpSize) : "memory");
   }
 
  private:

@@ -24,8 +24,13 @@ class alignas(kHasBlockScales ? 8 * kWindowGroups * sizeof(float) : 4) ScaleWind
     const Coefficients& from = args.a_scale;
     const int count =
         has_short_rows(args) ? greater(work.size.row * pitch(args) - group, 0) : lesser(args.m, kTileM) * kWindowGroups;
-    filled.arrive_expecting((count + kBlocks * kWindowGroups) * sizeof(float));
-    load_box<1>(b_, args.b_scale_map, {group, first_block(work), args.b_scale.batch_stride ? work.batch : 0}, filled);
+    filled.arrive_expecting((count + kHalves * kBlocks * kWindowGroups) * sizeof(float));
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const BoxCorner corner = {group, scale_block(args, half, work.corner.col),
+                                args.b_scale.batch_stride ? work.batch : 0};
+      load_box<1>(b_[half], args.b_scale_map, corner, filled);
+    }
     if (!has_short_rows(args)) {
       load_box<1>(a_, args.a_scale_map, {group, work.corner.row, from.batch_stride ? work.batch : 0}, filled);
     } else if (count > 0) {
@@ -38,7 +43,7 @@ class alignas(kHasBlockScales ? 8 * kWindowGroups * sizeof(float) : 4) ScaleWind
   // a thread has one gather for every 8 groups. Two warps take the tokens, 8 rows at a time: that keeps a thread's
   // swizzle the same, and so its places evenly spaced. The third takes the weight's blocks.
   BIMETAL_INLINE void load_elements(const GemmArgs& args, const Work& work, int first_group, int groups, u32 thread) {
-    const int row = thread / 8 % 8, block = first_block(work) + row;
+    const int row = thread / 8 % 8, block = scale_block(args, 0, work.corner.col) + row;
 #pragma unroll 1
     for (int group = thread % 8; group < lesser(groups, kWindowGroups); group += 8) {
       if (thread < 64) {
@@ -47,7 +52,8 @@ class alignas(kHasBlockScales ? 8 * kWindowGroups * sizeof(float) : 4) ScaleWind
                                                          count_below<8>(row, work.size.row), &a_[place(row, group)]);
       } else if (row < kBlocks && block < ceil_div(args.n, kScaleGroup)) {
         const i64 offset = block_scale_offset(args, args.b_scale, work, block, first_group + group);
-        gather<1, 1>(args.b_scale, offset, 0, 1, &b_[row * kWindowGroups + group]);
+        gather<kHalfScales, kHalves>(args.b_scale, offset, scale_block(args, 1, 0) * args.b_scale.stride, kHalves,
+                                     &b_[0][row * kWindowGroups + group]);
       }
     }
   }
@@ -67,24 +73,27 @@ class alignas(kHasBlockScales ? 8 * kWindowGroups * sizeof(float) : 4) ScaleWind
       }
 
       constexpr int kSpan = Accumulators<Layout>::kScaleSpan,
-                    kWarpBlocks = ceil_div(kScaleGroup - kSpan + kWarpN, kScaleGroup);
-      const u32 col = kBlocks == 1 ? 0 : u32(work.corner.col) % kScaleGroup + Layout::corner(warp, 0).col;
-      float blocks[kWarpBlocks + 1];
+                    kWarpBlocks = ceil_div(kScaleGroup - kSpan + kWarpOutN, kScaleGroup);
+      const u32 col = kBlocks == 1 ? 0 : u32(work.corner.col) % kScaleGroup + Layout::corner(warp, 0).col / kHalves;
 #pragma unroll
-      for (int i = 0; i < kWarpBlocks; ++i)
-        blocks[i] = read_here(shared_address(&b_[(col / kScaleGroup + i) * kWindowGroups + group]));
+      for (int half = 0; half < kHalves; ++half) {
+        float blocks[kWarpBlocks + 1];
 #pragma unroll
-      for (int i = 0; i < kWarpN / kSpan; ++i) {
-        const int block = i * kSpan / kScaleGroup, rest = i * kSpan % kScaleGroup;
-        scales.b[i] = rest > 0 && col % kScaleGroup + rest >= kScaleGroup ? blocks[block + 1] : blocks[block];
+        for (int i = 0; i < kWarpBlocks; ++i)
+          blocks[i] = read_here(shared_address(&b_[half][(col / kScaleGroup + i) * kWindowGroups + group]));
+#pragma unroll
+        for (int i = 0; i < kWarpOutN / kSpan; ++i) {
+          const int block = i * kSpan / kScaleGroup, rest = i * kSpan % kScaleGroup;
+          scales.b[half][i] = rest > 0 && col % kScaleGroup + rest >= kScaleGroup ? blocks[block + 1] : blocks[block];
+        }
       }
     }
     return scales;
   }
 
  private:
-  static constexpr int kBlocks =
-      ceil_div(kScaleGroup - gcd(kTileN, kScaleGroup) + kTileN, kScaleGroup);  // that a tile can touch
+  static constexpr int kBlocks = ceil_div(kScaleGroup - gcd(kTileOutN, kScaleGroup) + kTileOutN,
+                                          kScaleGroup);  // that a tile can touch, in each half
 
   // The tallest tiles have no register for a pitch, and are for launches long enough to hide that wait.
   static constexpr bool kMayHaveShortRows = kComputedM == 16 * kWarpsM;
@@ -100,15 +109,16 @@ class alignas(kHasBlockScales ? 8 * kWindowGroups * sizeof(float) : 4) ScaleWind
     return value;
   }
 
-  static BIMETAL_INLINE int first_block(const Work& work) { return u32(work.corner.col) / kScaleGroup; }
-
   // The copy engine's swizzle, which repeats every 8 rows and spreads those over the banks.
   static BIMETAL_INLINE u32 swizzle(u32 row) { return row * kWindowGroups / 32 % (kWindowGroups / 4) * 4; }
   static BIMETAL_INLINE u32 place(u32 row, u32 group) { return row * kWindowGroups + (group ^ swizzle(row)); }
 
   // b_ has a spare row, which nothing fills. So as not to branch, read() loads as many blocks as a warp could straddle;
-  // where the last warp straddles fewer, it loads that row, and never selects it.
-  float a_[kHasBlockScales ? kTileM * kWindowGroups : 1], b_[kHasBlockScales ? (kBlocks + 1) * kWindowGroups : 1];
+  // where the last warp straddles fewer, it loads that row, and never selects it. A second half starts on 128 bytes, as
+  // a box must.
+  static constexpr int kHalfScales = (kIsGated ? 4 : kBlocks + 1) * kWindowGroups;
+  float a_[kHasBlockScales ? kTileM * kWindowGroups : 1],
+      b_[kHasBlockScales ? kHalves : 1][kHasBlockScales ? kHalfScales : 1];
 };
 
 }  // namespace bimetal

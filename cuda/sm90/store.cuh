@@ -2,13 +2,12 @@
 #pragma once
 
 #include "cuda/sm90/block.cuh"
-#include "hip/gemm/epilogue/plain.h"
 
 namespace bimetal {
 
 class TileStore {
  public:
-  BIMETAL_INLINE void store(const GemmArgs& args, u8* own_buffers, const Work& work, const Patch<Layout>& patch) {
+  BIMETAL_INLINE void store(const GemmArgs& args, u8* own_buffers, const Work& work, const Patch<Results>& patch) {
     if (kStoreBuffers == 0 || (kHasEveryOption && !args.has_out_map)) return patch.store();
     constexpr int kBuffers = greater(kStoreBuffers, 1);
     u8* box = own_buffers + stores_++ % kBuffers * kStoreBufferBytes;
@@ -32,16 +31,17 @@ class TileStore {
   // Lays a patch out as the copy engine's swizzle for rows of this length does.
   template <class T>
   static BIMETAL_INLINE void write_box(u8* box, const float* values) {
-    constexpr u32 kRowBytes = Layout::kPatchCols * sizeof(T);
+    constexpr u32 kRowBytes = Results::kPatchCols * sizeof(T);
     const auto address = [&](Point at) {
-      const u32 key = at.row * kRowBytes / 128 % (kRowBytes / 16) * 16;
+      const u32 key = at.row * kRowBytes / 128 % greater(kRowBytes / 16, 1u) * 16;
       return shared_address(box) + at.row * kRowBytes + (at.col * sizeof(T) ^ key);
     };
     // Boxes are aligned to their rows' length, so moving along a row is one XOR.
-    const u32 first = address(sizeof(T) == 2 ? Point{lane_index() % 16, lane_index() / 16 * 8} : Layout::lane_offset());
+    const u32 first =
+        address(sizeof(T) == 2 ? Point{lane_index() % 16, lane_index() / 16 * 8} : Results::lane_offset());
 #pragma unroll
-    for (int i = 0; i < Layout::kValues; i += sizeof(T) == 2 ? 8 : 2) {
-      const u32 place = (first ^ Layout::offset(i).col * sizeof(T)) + Layout::offset(i).row * kRowBytes;
+    for (int i = 0; i < Results::kValues; i += sizeof(T) == 2 ? 8 : 2) {
+      const u32 place = (first ^ Results::offset(i).col * sizeof(T)) + Results::offset(i).row * kRowBytes;
       if constexpr (sizeof(T) == 2) {
         const auto pairs = round_run<T, 8>(values + i);
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(place), "r"(pairs.at[0]),

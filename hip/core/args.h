@@ -8,6 +8,8 @@ namespace bimetal {
 
 enum class DType : i32 { kFloat32, kBfloat16, kFloat16, kFloat8E4m3fn, kFloat8E4m3fnuz, kInt8, kInt32 };
 
+enum class Activation : i32 { kNone, kRelu, kGelu, kSilu, kSwigluOai };
+
 // Scales, a bias or zero points. A stride of 0 repeats an element; without data, every element is `value`.
 struct Coefficients {
   const void* data;

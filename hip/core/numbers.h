@@ -22,11 +22,20 @@ struct Float8 {
 using E4m3fn = Float8<false>;
 using E4m3fnuz = Float8<true>;
 
+template <DType kType>
+using FloatType = Either<kType == DType::kFloat32, float, Either<kType == DType::kBfloat16, Bfloat16, Float16>>;
+
 BIMETAL_INLINE u32 operator/(u32 x, Divisor divisor) { return u64(x) * divisor.multiplier >> divisor.shift; }
 BIMETAL_INLINE u32 operator%(u32 x, Divisor divisor) { return x - x / divisor * divisor.value; }
 
 BIMETAL_INLINE float quiet_nan() { return bit_cast<float>(0x7fc00000); }
 BIMETAL_INLINE u32 magnitude_bits(float x) { return bit_cast<u32>(x) & 0x7fffffff; }
+
+// Unlike fminf and fmaxf, this keeps NaN.
+BIMETAL_INLINE float clamped(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }
+
+// A scale of next to nothing becomes 1, so that zeros stay zeros.
+BIMETAL_INLINE float usable_scale(float scale) { return scale < 0x1p-126f ? 1 : scale; }
 
 BIMETAL_INLINE float to_float(float x) { return x; }
 BIMETAL_INLINE float to_float(i32 x) { return float(x); }

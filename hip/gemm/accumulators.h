@@ -9,7 +9,7 @@ namespace bimetal {
 template <class Layout>
 struct Accumulators {
   static constexpr int kPatches = Layout::kPatches, kValues = Layout::kValues;
-  static constexpr int kScaleSpan = gcd(kWarpN, kScaleGroup);  // adjacent columns that always share a block scale
+  static constexpr int kScaleSpan = gcd(kWarpOutN, kScaleGroup);  // adjacent results that always share a block scale
 
   Sum sums[kPatches * kValues];
   int warp;  // among those that share the tile
@@ -21,7 +21,7 @@ struct Accumulators {
 
   // This thread's block scales for one group of K. Equal entries here and in Factors share a register.
   struct Scales {
-    float a[kPatches][Layout::kRows], b[kWarpN / kScaleSpan];
+    float a[kPatches][Layout::kRows], b[kHalves][kWarpOutN / kScaleSpan];
   };
 
   // What promote() multiplies each sum of a patch by.
@@ -34,7 +34,8 @@ struct Accumulators {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
       const int col = Layout::corner(0, patch).col + Layout::offset(i).col;
-      factors.at[i] = scales.a[patch][i / Layout::kRun % Layout::kRows] * scales.b[col / kScaleSpan];
+      factors.at[i] =
+          scales.a[patch][i / Layout::kRun % Layout::kRows] * scales.b[half_of(col)][out_col(col) / kScaleSpan];
     }
     return factors;
   }
@@ -61,29 +62,14 @@ struct Accumulators {
     }
   }
 
-  // For an `index` that unrolling makes a constant.
-  template <class Patch>
-  BIMETAL_INLINE void read(int index, Patch& patch) const {
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) patch.take(i, float(sums[index * kValues + i]));
-  }
-
-  // For a loop over patches. The compiler would hoist the conversions out of it anyway, but into new registers.
+  // For the general ending's loop over patches. The compiler would hoist the conversions out of it anyway, but into new
+  // registers.
   BIMETAL_INLINE void convert_to_float() {
 #pragma unroll
     for (int i = 0; i < kPatches * kValues; ++i) sums[i] = bit_cast<Sum>(float(sums[i]));
   }
 
-  // Registers cannot be indexed at run time, so this branches to the right ones.
-  template <int kCandidate = 0, class Patch>
-  BIMETAL_INLINE void read_converted(int index, Patch& patch) const {
-    if constexpr (kCandidate + 1 < kPatches) {
-      if (index != kCandidate) return read_converted<kCandidate + 1>(index, patch);
-    }
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) patch.take(i, bit_cast<float>(sums[kCandidate * kValues + i]));
-    keep_apart<kCandidate>();
-  }
+  BIMETAL_INLINE float as_float(int i) const { return kHasEveryOption ? bit_cast<float>(sums[i]) : float(sums[i]); }
 };
 
 }  // namespace bimetal

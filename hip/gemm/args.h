@@ -5,8 +5,6 @@
 
 namespace bimetal {
 
-enum class Activation : i32 { kNone, kRelu, kGelu, kSilu };
-
 // What the K loop does besides multiplying.
 enum class Summation : i32 {
   kPlain,      // nothing: the matrix units hold the whole sum
@@ -41,7 +39,7 @@ struct GemmArgs {
   TensorMap b_scale_map;
   TensorMap out_map;
   i32 m;
-  i32 n;
+  i32 n;  // of the output, so half of a gated weight's
   i32 k;
   i32 work_count;  // batches x clusters of tiles x slices of K
   Divisor split_k;
@@ -69,8 +67,9 @@ struct GemmArgs {
   Coefficients bias;
   Coefficients a_zero_point;
   Coefficients out_scale;
-  void* partial_sums;  // split-K without clusters
-  u32* arrivals;       // one counter per tile, zero between launches
+  void* partial_sums;   // split-K without clusters
+  u32* arrivals;        // one counter per tile, zero between launches
+  float* group_scales;  // of an output that is quantized, [batch, m, n / 128]
 };
 
 }  // namespace bimetal

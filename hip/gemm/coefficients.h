@@ -49,18 +49,23 @@ BIMETAL_INLINE i64 block_scale_offset(const GemmArgs& args, const Coefficients& 
          lesser(group, (args.k - 1) / kScaleGroup) * from.group_stride;
 }
 
+// The row of b_scale that has the weight row of this result, in this half. A gated weight's halves are whole blocks.
+BIMETAL_INLINE int scale_block(const GemmArgs& args, int half, u32 col) { return (half * args.n + col) / kScaleGroup; }
+
 // What the epilogue needs. Entries past the output's edge hold anything, and so do the values made from them.
 struct alignas(16) TileCoefficients {
-  float a_scale[kComputedM], b_scale[kTileN], bias[kTileN];
+  float a_scale[kComputedM], b_scale[kHalves][kTileOutN], bias[kHalves][kTileOutN];
   float a_zero_point[kHasZeroPoint ? kComputedM : 4];
-  i32 weight_sums[kHasZeroPoint ? kTileN : 3];
+  i32 weight_sums[kHasZeroPoint ? kTileN : 2];
+  // The quantizing epilogue's own. Here, no warp can write the next tile's while another still reads these.
+  mutable u32 peaks[kQuantizes ? kComputedM : 1][kQuantizes ? kWarpsN : 1];
   float out_scale;
 
   // The vectors are dealt to kWarps warps, so that their latencies overlap.
   template <int kWarps>
   BIMETAL_INLINE void load(const GemmArgs& args, const Work& work, int warp) {
 #pragma unroll 1
-    for (int index = warp; index < 5; index += kWarps) {
+    for (int index = warp; index < 3 + 2 * kHalves; index += kWarps) {
       const Source source = describe(index, args, work);
       const Coefficients& from = source.from;
       const int lane = lane_index(), count = count_below<kWarpSize>(lane, source.count);
@@ -83,9 +88,11 @@ struct alignas(16) TileCoefficients {
 
   BIMETAL_INLINE Source describe(int index, const GemmArgs& args, const Work& work) {
     const Point at = work.corner, size = work.size;
+    const int half = kIsGated && index >= 5, row = half * args.n + at.col;  // the last two repeat the weight's
+    index -= 4 * half;
     Source source = {args.a_scale, a_scale, at.row, kHasBlockScales ? 0 : size.row};
-    if (index == 1) source = {args.b_scale, b_scale, at.col, kHasBlockScales ? 0 : size.col}, keep_apart<1>();
-    if (index == 2) source = {args.bias, bias, at.col, args.has_bias ? size.col : 0}, keep_apart<2>();
+    if (index == 1) source = {args.b_scale, b_scale[half], row, kHasBlockScales ? 0 : size.col}, keep_apart<1>();
+    if (index == 2) source = {args.bias, bias[half], row, args.has_bias ? size.col : 0}, keep_apart<2>();
     if (index == 3) source = {args.out_scale, &out_scale, 0, args.has_out_scale}, keep_apart<3>();
     if (index == 4) source = {args.a_zero_point, a_zero_point, at.row, kHasZeroPoint ? size.row : 0}, keep_apart<4>();
     return source;

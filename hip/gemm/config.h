@@ -9,10 +9,11 @@ namespace bimetal {
 constexpr DType kOperandType = DType::BIMETAL_OPERAND_TYPE;
 constexpr Summation kSummation = Summation::BIMETAL_SUMMATION;
 // Nearly every layer asks for aligned 16-bit output and at most a bias, with or without an activation. Those two
-// epilogues are straight code. The general one is a loop, so that its many options are compiled once.
-enum class Epilogue { kPlain, kActivated, kGeneral };
-constexpr Epilogue kEpilogue = Epilogue::BIMETAL_EPILOGUE;
-constexpr bool kHasEveryOption = kEpilogue == Epilogue::kGeneral;
+// endings are straight code, and so is the one that quantizes. The general one is a loop, so that its many options are
+// compiled once.
+enum class Ending { kPlain, kActivated, kQuantized, kGeneral };
+constexpr Ending kEnding = Ending::BIMETAL_EPILOGUE;
+constexpr bool kHasEveryOption = kEnding == Ending::kGeneral, kQuantizes = kEnding == Ending::kQuantized;
 
 constexpr int kShuffleRows = BIMETAL_SHUFFLE_ROWS;  // R of a weight in shuffle_weight's (R, 16) layout, else 0
 
@@ -27,17 +28,33 @@ constexpr int kTileWarps = kWarpsM * kWarpsN, kTileThreads = kTileWarps * kWarpS
 constexpr int kComputedM = greater(kTileM, 16 * kWarpsM);
 constexpr int kWarpN = kTileN / kWarpsN;
 
-constexpr int kScaleGroup =
-    128;  // the side of a block of weights that shares a scale, and the length of a token's group
+// A gated weight has two halves, args.n rows of gates and then as many of ups. A tile takes strips of kStrip rows from
+// each in turn, so that one thread holds both sums of a result, and the tile makes half as many results as it has
+// columns. Any other weight is one half.
+constexpr bool kIsGated = BIMETAL_STRIP > 0;
+constexpr int kStrip = kIsGated ? BIMETAL_STRIP : kWarpN, kHalves = kIsGated ? 2 : 1;
+constexpr int kTileOutN = kTileN / kHalves, kWarpOutN = kWarpN / kHalves;
+static_assert(kWarpOutN % kStrip == 0, "a warp must have whole pairs of strips");
+
+// Of a column of the tile: the half that it comes from, and its place in that half, which is its result's.
+__host__ BIMETAL_INLINE constexpr int half_of(u32 col) { return col / kStrip % kHalves; }
+__host__ BIMETAL_INLINE constexpr int out_col(u32 col) {
+  return kIsGated ? col / (2 * kStrip) * kStrip + col % kStrip : col;
+}
+
+// The side of a block of weights that shares a scale, and the length of a token's group.
+constexpr int kScaleGroup = 128;
 constexpr int kPromotionK = 128;  // how far an FP8 sum runs in the matrix units before it is moved to fp32
 constexpr bool kIsInt8 = kOperandType == DType::kInt8;
 constexpr bool kHasZeroPoint = kSummation == Summation::kZeroPoint, kHasBlockScales = kSummation == Summation::kBlock;
 constexpr bool kPromotes = kSummation == Summation::kPromoted || kHasBlockScales;
 
 using Sum = Either<kIsInt8, i32, float>;
+using OperandFloat8 = Float8<kOperandType == DType::kFloat8E4m3fnuz>;
 
 static_assert(!kHasBlockScales || kTileK % kScaleGroup == 0, "a K step must hold whole scale groups");
 static_assert(!kHasBlockScales || kPromotionK == kScaleGroup, "each promotion applies one group's scales");
+static_assert(!kIsGated || (!kHasZeroPoint && kShuffleRows == 0));
 static_assert(!kHasZeroPoint || kShuffleRows == 0, "weight rows are summed in their plain layout");
 
 }  // namespace bimetal

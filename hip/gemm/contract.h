@@ -2,7 +2,7 @@
 // of its sums. There are two: cuda/sm90/pipeline.cuh and hip/gemm/mma/pipeline.h.
 #pragma once
 
-#include "hip/gemm/epilogue/plain.h"
+#include "hip/gemm/epilogue/chosen.h"
 #include "hip/gemm/split_k.h"
 
 namespace bimetal {
@@ -26,6 +26,15 @@ struct Contract {
   BIMETAL_GIVES(Point, Layout::lane_offset());                    // where this thread's first sum lies in a patch
   static_assert(Layout::offset(0).row == 0 && Layout::offset(0).col == 0);  // where its i-th lies from there
 
+  static_assert(Layout::kAlongRow < kWarpSize);  // the bits of a lane's index that leave its rows the same
+
+  // An Epilogue turns a tile's sums into results, which have a Layout of their own. Each thread that has sums makes
+  // one.
+  using Results = ResultsOf<Layout>;
+  static_assert(Results::kPatches * Results::kValues * kTileThreads == kComputedM * kTileOutN);
+  BIMETAL_GIVES(void, a<Epilogue<Layout>>().reduce_rows(a<Pipeline>()));  // first, if a result depends on others
+  BIMETAL_GIVES(Patch<Results>, a<Epilogue<Layout>>().finish(/*patch=*/0, /*corner=*/Point{}));
+
   // Every one of a block's kThreads makes a Pipeline, on the block's Shared memory.
   static_assert(Pipeline::kThreads >= kTileThreads && Pipeline::kThreads % kWarpSize == 0);
   static_assert(sizeof(Shared) <= BIMETAL_SHARED_BYTES, "the host reserves too little shared memory");
@@ -36,7 +45,9 @@ struct Contract {
   // The K loop, over the work's slice. The coefficients last until compute() returns.
   BIMETAL_GIVES(const TileCoefficients&, a<Pipeline>().multiply(a<const Work>(), a<Sums>()));
   // Called by a whole warp, for each of its patches that starts inside the output.
-  BIMETAL_GIVES(void, a<Pipeline>().store(a<const Work>(), a<const Patch<Layout>>()));
+  BIMETAL_GIVES(void, a<Pipeline>().store(a<const Work>(), a<const Patch<Results>>()));
+  // A barrier for the warps that have the same rows as this one.
+  BIMETAL_GIVES(void, a<Pipeline>().sync_row(/*warp=*/0));
 
   // If kCanSplitK, an Exchange is where the slices meet. It numbers a tile's patches, and their packs in register
   // order.

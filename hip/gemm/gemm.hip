@@ -25,15 +25,16 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(Pipeline::kThreads, BIMETAL_BLO
     if (is_split && !slices.combine(accumulators)) return;
 
     if (kHasEveryOption) accumulators.convert_to_float();
-    constexpr int kUnrolled = kHasEveryOption ? 1 : Layout::kPatches;
+    Epilogue<Layout> epilogue{args, work, coefficients, accumulators};
+    epilogue.reduce_rows(pipeline);
+
+    using Results = ResultsOf<Layout>;
+    constexpr int kUnrolled = kHasEveryOption ? 1 : Results::kPatches;
 #pragma unroll kUnrolled
-    for (int index = 0; index < Layout::kPatches; ++index) {
-      const Point corner = Layout::corner(accumulators.warp, index);
+    for (int index = 0; index < Results::kPatches; ++index) {
+      const Point corner = Results::corner(accumulators.warp, index);
       if (corner.row >= work.size.row || corner.col >= work.size.col || (is_split && !slices.owns(corner))) continue;
-      Patch<Layout> patch(args, work, coefficients, corner);
-      kHasEveryOption ? accumulators.read_converted(index, patch) : accumulators.read(index, patch);
-      patch.finish();
-      pipeline.store(work, patch);
+      pipeline.store(work, epilogue.finish(index, corner));
     }
   });
 }

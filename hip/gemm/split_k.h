@@ -7,6 +7,10 @@ namespace bimetal {
 
 using SumPack = Pack<Sum, 4>;
 
+// The slices exchange pieces of 16 rows, and one block finishes each. A gated epilogue combines sums along a row.
+template <class Layout>
+constexpr int kExchangedCols = kIsGated ? kTileN : Layout::kPatchCols;
+
 // hip/gemm/contract.h says what an Exchange is.
 template <class Layout, class Exchange>
 class SplitK {
@@ -37,10 +41,10 @@ class SplitK {
   BIMETAL_INLINE bool owns(Point corner) const { return exchange_.owns(number(corner)); }
 
  private:
-  static constexpr int kPacks = Layout::kValues / 4;
+  static constexpr int kPacks = Layout::kValues / 4, kCols = kExchangedCols<Layout>;
 
   static BIMETAL_INLINE u32 number(Point corner) {
-    return u32(corner.row) / 16 * (kTileN / Layout::kPatchCols) + u32(corner.col) / Layout::kPatchCols;
+    return u32(corner.row) / 16 * (kTileN / kCols) + u32(corner.col) / kCols;
   }
 
   // Lanes below the output's last row take no part, which at one token is most of them.
@@ -50,9 +54,10 @@ class SplitK {
     for (int patch = 0; patch < Layout::kPatches; ++patch) {
       const Point corner = Layout::corner(warp_, patch);
       if (corner.row + Layout::lane_offset().row >= rows_ || (only_owned && !owns(corner))) continue;
+      const int earlier_packs = kIsGated ? corner.col * 16 / 4 : 0;
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack)
-        visit(number(corner), pack * kWarpSize + lane_index(), patch * Layout::kValues + 4 * pack);
+        visit(number(corner), earlier_packs + pack * kWarpSize + lane_index(), patch * Layout::kValues + 4 * pack);
     }
   }
 
@@ -93,7 +98,7 @@ class WorkspaceExchange {
   BIMETAL_INLINE SumPack read(int slice, int patch, int pack) const { return at(slice, patch, pack); }
 
  private:
-  static constexpr int kSlicePacks = kTileM * kTileN / 4, kPatchPacks = 16 * kWarpN / 4;
+  static constexpr int kSlicePacks = kTileM * kTileN / 4, kPatchPacks = 16 * (kIsGated ? kTileN : kWarpN) / 4;
 
   BIMETAL_INLINE SumPack& at(int slice, int patch, int pack) const {
     return slices_[slice * kSlicePacks + patch * kPatchPacks + pack];

@@ -1,4 +1,4 @@
-// The quantizer's arguments. hip/core/args.h has the rules for this file.
+// The quantizers' arguments. hip/core/args.h has the rules for this file.
 #pragma once
 
 #include "hip/core/args.h"
@@ -36,6 +36,35 @@ struct QuantizeArgs {
   ScaleSource source;
   DType q_dtype;
   float largest_code;  // the general build also saturates e4m3fnuz here
+};
+
+enum class RowScale : i32 { kToken, kGroup, kGiven };
+
+// For the quantizers that compute their input. A block takes a piece of a row, and the general build
+// goes through it in `batches`.
+struct FusedArgs {
+  const void* x;
+  void* residual;
+  const void* weight;
+  u8* q;
+  float* scale;
+  const float* peak_limit;  // if not null, a measured scale covers no more than this
+  Coefficients given_scale;
+  i64 x_row_stride;
+  i64 x_col_stride;
+  i64 residual_row_stride;
+  i64 residual_col_stride;
+  i64 weight_stride;
+  i32 cols;  // of q
+  i32 batches;
+  Divisor pieces;  // of a row
+  RowScale row_scale;
+  DType q_dtype;
+  DType weight_dtype;
+  Activation activation;
+  float largest_code;
+  float eps;
+  float weight_offset;
 };
 
 }  // namespace bimetal

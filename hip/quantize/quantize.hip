@@ -24,7 +24,7 @@ constexpr int kGroupCols = 128, kGroupTeamShift = 3;
 // Per thread, kept in registers between measuring and rounding.
 constexpr int kHeldRuns = kOnlyGroups ? kGroupCols / kWidth >> kGroupTeamShift : 4;
 
-using Input = Either<kInputType == DType::kFloat32, float, Either<kInputType == DType::kBfloat16, Bfloat16, Float16>>;
+using Input = FloatType<kInputType>;
 constexpr bool kInPairs = sizeof(Input) == 2 && kWidth > 1;  // two elements to a word
 using Run =
     Either<kWidth == 1, Pack<Either<sizeof(Input) == 2, u16, u32>, 1>, Pack<u32, (kWidth * sizeof(Input) + 3) / 4>>;
@@ -147,11 +147,6 @@ BIMETAL_INLINE Range range_without_zero(const Share& share, int team_threads, u3
           from_order(bit_cast<u32>(largest_in_team(high, team_threads, high_bits)))};
 }
 
-BIMETAL_INLINE float scale_for(float range, float steps) {
-  const float scale = range / steps;
-  return scale < 0x1p-126f ? 1 : scale;
-}
-
 // Calls visit(batch, index of its first run) for each of a thread's batches. Only the first is still in registers.
 template <class Visit>
 BIMETAL_INLINE void for_each_batch(const Share& share, Run (&batch)[kHeldRuns], Visit visit) {
@@ -171,8 +166,7 @@ BIMETAL_INLINE void write(const Share& share, Run (&held)[kHeldRuns], float scal
     for (int i = 0; i < kWidth; ++i) {
       constexpr float kRounder = 0x1.8p23f;  // adding it leaves no fraction
       values[i] = kHasZeroPoint ? (quotient(i) + kRounder) - (kRounder - zero_point) : quotient(i);
-      if constexpr (kIsGeneral && kAreSame<T, E4m3fnuz>)
-        values[i] = values[i] > limit ? limit : values[i] < -limit ? -limit : values[i];
+      if constexpr (kIsGeneral && kAreSame<T, E4m3fnuz>) values[i] = clamped(values[i], limit);
     }
     store_run<kWidth>(reinterpret_cast<T*>(share.q + index * share.q_step), values);
   };
@@ -259,12 +253,12 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, kBlocksPerSm) quan
         const Range own = range_without_zero(share, team_threads, warp_bits[2], warp_bits[3]);
         if (own.highest - own.lowest > 0x1p-13f * (range.highest - range.lowest)) range = own;
       }
-      scale = scale_for(range.highest - range.lowest, 255);
+      scale = usable_scale((range.highest - range.lowest) / 255);
       zero_point = round_to_integer(-128 - range.lowest / scale);
       if (zero_point != zero_point) zero_point = 0;
       if (is_leader) args.zero_point[index] = i32(zero_point);
     } else {
-      scale = scale_for(peak, args.largest_code);
+      scale = usable_scale(peak / args.largest_code);
     }
     if (is_leader && (source != ScaleSource::kPeaks || index == 0)) args.scale[index] = scale;
   }

@@ -20,6 +20,7 @@ from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.ops.gemm.problem import Operands, Options
 from bimetal.tiles.config import Variant
 from tests.emulated_gpu import amd_compiler, emulated_gpu
+from tests.fused_oracle import check_gated_build
 from tests.support import Guarded, assert_gemm, assert_same_bits, random_block_problem, random_problem, run_gemm
 
 ROCM = Path(__file__).parents[2] / ".build" / "hiprtc"
@@ -59,6 +60,9 @@ def test_hiprtc_gemms_have_no_scratch_and_are_right(hiprtc, name):
             tile, variant, has_blocks = build.tile, build.variant, build.variant.summation == "block"
             print(tile, variant)
             assert read_code_object(build.kernel.compile(gpu.target, hiprtc)).kernels["gemm"].scratch_bytes == 0
+            if variant.gating:
+                check_gated_build(build, "cpu", tile.m + 3, tile.n + 5, 2 * tile.k + 16)
+                continue
             m, n, k = tile.m + 3, tile.n + 160, 5 * tile.k + 32
             a, b, *scales = (random_block_problem if has_blocks else random_problem)(m, n, k, variant.dtype)
             weight = bimetal.shuffle_weight(b, (variant.shuffle_rows, 16)) if variant.shuffle_rows else b

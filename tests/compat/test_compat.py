@@ -1,11 +1,13 @@
 """bimetal.compat, against the formulas of vLLM and AITER."""
 
+import math
 import warnings
 
 import pytest
 import torch
 
 from bimetal.compat import aiter, vllm
+from tests.fused_oracle import assert_quantized, gated, rms_norm
 from tests.simulation import simulate_quantize
 from tests.support import (
     FNUZ,
@@ -231,3 +233,47 @@ A, B, ONE, X = (
 def test_errors_use_the_callers_names(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_vllms_fused_quantizers(backend):
+    x, weight = (torch.randn(shape).to(backend.device, torch.bfloat16) for shape in ((2, 3, 512), (512,)))
+    for dtype in backend.operand_types:
+        largest = 224 if dtype == FNUZ else None
+        for limit in (None, 1.5) if dtype != torch.int8 else (None,):
+            bound = limit and torch.tensor([limit], device=x.device)
+            wanted = {"largest": largest, "limit": limit or math.inf}
+            q, scale = vllm.rms_norm_dynamic_per_token_quant(x, weight, 1e-5, dtype, bound, total := x.flip(0))
+            assert (q.shape, scale.shape) == (x.shape, (6, 1))
+            assert_same_bits(total, x + x.flip(0))
+            assert_quantized((q, scale.view(2, 3, 1)), rms_norm(total, weight, 1e-5), dtype, **wanted)
+            q, scale = vllm.rms_norm_per_block_quant(x, weight, 1e-5, dtype, [1, 128], bound)
+            assert_quantized((q.view(6, 512), scale), rms_norm(x, weight, 1e-5).view(6, 512), dtype, "group", **wanted)
+            assert_quantized(
+                vllm.silu_and_mul_per_block_quant(x[0], 128, dtype, bound), gated(x[0]), dtype, "group", **wanted
+            )
+
+
+def test_vllms_layouts_of_scales():
+    x, weight = torch.randn(2, 3, 512), torch.randn(512)
+    plain = vllm.rms_norm_per_block_quant(x, weight, 1e-5, FP8, [1, 128])[1]
+    for alignment, shape, strides in ((0, (6, 4), (1, 6)), (4, (2, 3, 4), (16, 1, 4))):
+        scale = vllm.rms_norm_per_block_quant(x, weight, 1e-5, FP8, [1, 128], None, None, True, alignment)[1]
+        assert (scale.shape, scale.stride()) == (shape, strides)
+        assert torch.equal(scale.reshape(6, 4), plain)
+    assert vllm.silu_and_mul_per_block_quant(x[0], 128, FP8, is_scale_transposed=True)[1].stride() == (1, 3)
+
+
+def test_the_fused_quantizers_refuse_in_vllms_words():
+    x, weight, residual = torch.ones(3, 256), torch.ones(256), torch.ones(3, 256)
+    for arguments, error, message in (
+        ((x, weight, -1.0, FP8, [1, 128], None), ValueError, "epsilon is -1.0"),
+        ((x, weight, 1e-5, torch.half, [1, 128], None), TypeError, "quant_dtype is float16"),
+        ((x, weight, 1e-5, FP8, [1, 64], None), ValueError, r"group_size is \[1, 64\]; it must be \[1, 128\]"),
+        ((x, weight, 1e-5, FP8, [1, 128], weight), ValueError, "scale_ub has shape"),
+        ((x, weight[1:], 1e-5, FP8, [1, 128], None), ValueError, "as the rows of input are"),
+    ):
+        with pytest.raises(error, match=message):
+            vllm.rms_norm_per_block_quant(*arguments, residual)
+    assert (residual == 1).all()
+    with pytest.raises(ValueError, match="group_size is 64; it must be 128"):
+        vllm.silu_and_mul_per_block_quant(x, 64, FP8)

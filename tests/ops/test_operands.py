@@ -37,6 +37,10 @@ def calls(device):
         (bimetal.gemm_a8w8_asm, (a, by_32, a_scale, b_scale, new(4, 32), new(32)), {}),
         (bimetal.linear, (new(4, 64), b, b_scale, new(32)), {"input_scale": new(1)}),
         (bimetal.quantize, (new(4, 64), torch.int8, "token", new(4, 1)), {}),
+        (bimetal.gated_gemm, (a, b, a_scale, b_scale, new(32)), {"out": new(4, 16), "out_scale": new(1)}),
+        (bimetal.gated_gemm_quantize, (a, b, a_scale, b_scale, new(32)), {}),
+        (bimetal.rms_norm_quantize, (new(4, 64), new(64)), {"scale": new(1), "residual": new(4, 64)}),
+        (bimetal.gated_quantize, (new(4, 64),), {"scale": new(1)}),
         (bimetal.quantize_asymmetric, (new(4, 64),), {}),
         (quantize_with_zero_point, (new(4, 64), new(1), integers(3)), {}),
         (bimetal.shuffle_weight, (b,), {}),
@@ -130,6 +134,10 @@ def test_a_number_that_float32_cannot_hold(backend, value):
     for op, fixed, sound in (
         (bimetal.gemm, {"a": a, "b": b, "out": out}, numbers),
         (bimetal.quantize, {"x": x}, {"scale": 0.5}),
+        (bimetal.gated_gemm, {"a": a, "b": b}, {"a_scale": 0.5, "b_scale": 0.5, "out_scale": 0.5}),
+        (bimetal.gated_gemm_quantize, {"a": a, "b": b}, {"a_scale": 0.5, "b_scale": 0.5}),
+        (bimetal.rms_norm_quantize, {"x": x, "weight": x[0]}, {"eps": 0.5, "scale": 0.5, "weight_offset": 0.5}),
+        (bimetal.gated_quantize, {"x": x}, {"scale": 0.5}),
         (bimetal.linear, {"x": x, "weight": b}, {"weight_scale": 0.5, "input_scale": 0.5}),
     ):
         op(**fixed, **sound)

@@ -17,6 +17,7 @@ from bimetal.backends.targets import find_target
 from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.tiles.config import Variant
 from bimetal.tiles.selection import default_loop
+from tests.fused_oracle import GATES, check_gated_build
 from tests.ops.quantize.test_quantize import GRANULARITIES, activations, expected
 from tests.random_gemm import FLOATS, Placed, RandomGemm
 from tests.support import EPILOGUES, FP8, assert_gemm, assert_same_bits, random_problem, with_processors
@@ -41,10 +42,11 @@ def generators(backend, seed, count):
         yield rng
 
 
-def build_for(backend, seed):
+def build_for(backend, seed, is_gated=False):
     """Successive seeds take the variants and epilogues in turn, and each variant's tiles in an order of its own."""
     target = backend.gpu.target if backend.gpu else find_target("gfx942")  # the CPU takes any tile, and ignores it
     builds = [build for build in gemm_builds(target) if build.tile.loop == default_loop(target)]
+    builds = [build for build in builds if bool(build.variant.gating) == is_gated]
     variants = [list(group) for _, group in itertools.groupby(builds, lambda build: build.variant)]
     lap, index = divmod(seed, len(variants))
     random.Random(f"{backend.name} {index}").shuffle(variants[index])
@@ -68,6 +70,15 @@ def test_gemm(backend, seed, count):
             except Exception:
                 print(f"case {case}, with processors={processors}: {call}")
                 raise
+
+
+def test_gated_gemm(backend, seed, count):
+    for case, rng in enumerate(generators(backend, seed, count)):
+        build = build_for(backend, seed * count + case, is_gated=True)
+        sizes = rng.randint(1, 2 * build.tile.m), rng.randint(1, 2 * build.tile.n), rng.randint(129, 1200)
+        options = rng.randint(1, 4), rng.choice(FLOATS), rng.choice(GATES)
+        print(build.tile, build.variant, sizes, options)
+        check_gated_build(build, backend.device, *sizes, *options)
 
 
 def test_a_row_has_the_same_bits_in_any_batch(backend, seed, count):

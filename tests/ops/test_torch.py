@@ -42,7 +42,15 @@ def test_opcheck(backend, dtype, monkeypatch):
     opcheck(ops.quantize_asymmetric.default, x)
     opcheck(ops.quantize_with_zero_point.default, x, a_scale[0], torch.tensor([9], device=x.device).int())
     opcheck(ops.linear.default, x, b, b_scale, bias, activation="gelu")
+    opcheck(ops.gated_gemm.default, *problem, bias, activation="gelu", out_scale_value=0.5)
+    opcheck(ops.gated_gemm_out.default, torch.randn(40, 68, device=backend.device), *problem)
+    opcheck(ops.gated_gemm_quantize.default, *problem, bias)
+    for granularity, scale in (("token", None), ("group", None), ("token", a_scale)):
+        opcheck(ops.gated_quantize.default, x, "silu", dtype, granularity, scale)
+        for residual in (None, x.flip(0)):
+            opcheck(ops.rms_norm_quantize.default, x, x[0].clone(), 1e-5, dtype, granularity, scale, residual)
     if dtype == FP8:
+        opcheck(ops.gated_gemm_quantize.default, *random_block_problem(40, 256, 256, device=backend.device))
         opcheck(ops.gemm.default, *random_block_problem(40, 136, 256, device=backend.device))
         opcheck(ops.conv1x1.default, a.view(2, 4, 5, 256).permute(0, 3, 1, 2), b, bias, 0.01, 0.02, 3.0, "relu")
 
@@ -62,6 +70,56 @@ def test_compile_with_any_number_of_tokens(backend, dtype):
         x, residual = torch.randn(2, m, 256, device=backend.device)
         with torch.compiler.set_stance("fail_on_recompile" if m > 16 else "default"):
             assert_same_bits(compiled(x.clone(), residual.clone()), model(x, residual))
+
+
+def fused_layer(dtype, device):
+    """A gated MLP with its norm, from x and a residual. With FP8 it has block scales."""
+    granularity, make = ("group", random_block_problem) if dtype == FP8 else ("token", random_problem)
+    (_, up, _, up_scale), norm_weight = make(1, 512, 256, dtype, device), torch.randn(256).to(device)
+
+    def layer(x, residual):
+        q, scale = bimetal.rms_norm_quantize(x, norm_weight, 1e-5, dtype, granularity, residual=residual)
+        q, scale = bimetal.gated_gemm_quantize(q, up, scale, up_scale)
+        q, scale = bimetal.gated_quantize(bimetal.gemm(q, up, scale, up_scale), "gelu", dtype, granularity)
+        return bimetal.gated_gemm(q, up, scale, up_scale, out_dtype=torch.float32)
+
+    return layer
+
+
+@pytest.mark.needs("native")
+def test_compile_the_fused_ops_with_any_number_of_tokens(backend, dtype):
+    layer = fused_layer(dtype, backend.device)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="inductor" if backend.gpu else "aot_eager")
+    for m in (16, 17, 1, 0):
+        x, *residuals = (torch.randn(m, 256, device=backend.device).bfloat16() for _ in range(2))
+        residuals.append(residuals[0].clone())
+        with torch.compiler.set_stance("fail_on_recompile" if m > 16 else "default"):
+            assert_same_bits(compiled(x, residuals[0]), layer(x, residuals[1]))
+        assert_same_bits(*residuals)
+
+
+@pytest.mark.needs("hardware")
+@pytest.mark.parametrize("m", [3, 300])
+def test_overlapped_fused_ops_see_what_the_previous_one_wrote(backend, dtype, m):
+    """The first call is inside the capture. Each round reads the residual and the x that the one before wrote."""
+    layer, start = fused_layer(dtype, backend.device), torch.randn(m, 256, device=backend.device)
+
+    def chain(between):
+        x, residual = start, start.clone()
+        for _ in range(8):
+            x = between(layer(x, residual))
+        return x, residual
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = chain(lambda x: x)
+    wanted = chain(lambda x: x.cpu().to(x.device))
+    assert wanted[0].std() > 0
+    for _ in range(50):
+        graph.replay()
+        for actual, expected in zip(results, wanted, strict=True):
+            assert_same_bits(actual, expected)
 
 
 @pytest.mark.needs("hardware")

@@ -165,6 +165,24 @@ def test_a_section_checks_and_times_every_case(rig, monkeypatch, section, count)
     assert all(row["us"] and row["baseline_us"] for row in rows)
 
 
+def test_the_fused_ops_face_torch_compile_and_a_copy_and_name_an_absent_vllm(rig, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    assert main(["bench", "--sections", "fused", "gated", "--tokens", "3", "--weights", "512x288"]) == 0
+    sections = saved()["sections"]
+    assert (len(sections["fused"]), len(sections["gated"])) == (3 * 3 * 7, 4 * 2)
+    for row in sections["fused"] + sections["gated"]:
+        assert row["us"]
+        assert "ModuleNotFoundError" in row["baseline_failure"] if "vLLM" in row["case"] else row["baseline_us"]
+
+
+def test_a_fused_op_with_its_halves_swapped_fails(rig, monkeypatch):
+    gated_gemm = bimetal.gated_gemm
+    monkeypatch.setattr(bimetal, "gated_gemm", lambda a, b, *scales, **_: gated_gemm(a, b.roll(256, 0), *scales))
+    assert main(["bench", "--sections", "gated", "--modes", "int8", "--tokens", "3", "--weights", "512x288"]) == 1
+    assert "more than a step of rounding off" in saved()["sections"]["gated"][0]["failure"]
+
+
 def test_bandwidth_counts_the_bytes_that_must_move(rig):
     assert main(["bench", "--sections", "bandwidth"]) == 0
     rows = {row["case"]: row for row in saved()["sections"]["bandwidth"]}

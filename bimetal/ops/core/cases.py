@@ -8,8 +8,10 @@ from torch import Tensor
 
 from bimetal.backends.jit.kernels import Kernel
 from bimetal.backends.targets import Target
+from bimetal.formats import GROUP
 
 FILLER = 77  # in an output, and around it, before the call
+STEP = 2**-3  # of an 8-bit type
 ROUNDING = 2**-6  # covers the order of FP8 sums, approximate activations, and one step of a bfloat16
 
 
@@ -36,6 +38,13 @@ class Inputs:
 
     def filled(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.full(shape, FILLER, dtype=dtype, device=self.device)
+
+
+def dequantized(q: Tensor, scale: Tensor) -> list[Tensor]:
+    """For results that pass through approximate functions, and so may be a step apart. A scale covers a row, or 128."""
+    q, scale = q.cpu(), scale.cpu()
+    spread = scale if scale.shape[-1] == 1 else scale.repeat_interleave(GROUP, -1)[..., : q.shape[-1]]
+    return [q.float() * spread, scale]
 
 
 class Case(NamedTuple):

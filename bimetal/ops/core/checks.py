@@ -57,6 +57,11 @@ def check_float32(name: str, value: float) -> None:
         raise refusal(ValueError, name, f" is {value}; it must be within float32's range, from 1e-45 to 3.4e38")
 
 
+def check_choice(name: str, value: object, choices: Collection[str | None]) -> None:
+    if value not in choices:
+        raise refusal(ValueError, name, f" is {value!r}; it must be {one_of(map(repr, choices))}")
+
+
 def check_flag(name: str, value: object) -> None:
     if value not in (True, False, None):
         raise refusal(TypeError, name, f" is {value!r}; it must be True or False")

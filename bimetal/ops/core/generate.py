@@ -3,16 +3,23 @@
 Code that names each of an op's arguments is quicker than a loop over them, and an eager call has only microseconds.
 """
 
+import functools
 import inspect
 from collections.abc import Iterable
+from types import CodeType
 from typing import Any
+
+
+@functools.cache
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<bimetal>", "exec")
 
 
 def generate(name: str, parameters: Iterable[inspect.Parameter], body: str, **scope: object) -> Any:
     """`def name(parameters): body`, with `scope` as its globals."""
     parameters = list(parameters)
     bare = inspect.Signature([inspect.Parameter(each.name, each.kind) for each in parameters])
-    exec(f"def {name}{bare}: {body}", scope)
+    exec(_compiled(f"def {name}{bare}: {body}"), scope)
     function: Any = scope[name]
     optional = [each for each in parameters if each.default is not each.empty]
     function.__defaults__ = tuple(each.default for each in optional if each.kind is not each.KEYWORD_ONLY)

@@ -1,9 +1,9 @@
 """The plan of an op on a GPU: a kernel and its packed arguments, ready for each call's pointers."""
 
 import ctypes
-import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from bimetal.backends.gpu import Geometry
 from bimetal.backends.jit.module import Function
 from bimetal.backends.kernel_args import KernelArgs
+from bimetal.ops.core.generate import generate
 
 
 class Launcher:
@@ -34,34 +35,34 @@ class Launcher:
             returns: What a call returns: nothing, one tensor, or a tuple.
             followers: Told of each new address of a tensor, for the arguments that depend on it.
         """
-        indices = {name: index for index, name in enumerate(operands)}
-        indices |= {name: index for index, name in enumerate(allocators, len(operands))}
-        self._pointers: list[tuple[int, int, Callable[[int], None] | None]] = []
-        self._numbers: list[tuple[int, KernelArgs, str]] = []
-        for name, index in indices.items():
-            if name in allocators or isinstance(operands[name], Tensor):
-                field, offset = getattr(args, name), getattr(type(args), name).offset
-                offset += type(field).data.offset if isinstance(field, KernelArgs) else 0
-                self._pointers.append((index, offset // ctypes.sizeof(ctypes.c_void_p), followers.get(name)))
-            elif operands[name] is not None:
-                field = getattr(args, name)
-                self._numbers.append((index, field, "value") if isinstance(field, KernelArgs) else (index, args, name))
-        self._words = memoryview(args).cast("B").cast("P")
-        self._allocators, self._lock = list(allocators.values()), threading.Lock()
-        self._results = operator.itemgetter(*map(indices.get, returns)) if returns else lambda _: None
-        self._launch, self._current_stream = function.prepare(args, geometry), function.gpu.current_stream
+        scope: dict[str, Any] = {"_words": memoryview(args).cast("B").cast("P"), "_lock": threading.Lock()}
+        scope |= {"_launch": function.prepare(args, geometry), "_current_stream": function.gpu.current_stream}
+        allocating, packing = [], []
+        for name in {**operands, **allocators}:
+            if name not in allocators and operands[name] is None:
+                continue
+            field, offset = getattr(args, name), getattr(type(args), name).offset
+            is_struct = isinstance(field, KernelArgs)
+            if name in allocators:
+                scope[f"_new_{name}"] = allocators[name]
+                allocating.append(f"{name} = _new_{name}()")
+            elif not isinstance(operands[name], Tensor):
+                scope[f"_struct_{name}"] = field if is_struct else args
+                packing.append(f"_struct_{name}.{'value' if is_struct else name} = {name}")
+                continue
+            word = (
+                f"_words[{(offset + (type(field).data.offset if is_struct else 0)) // ctypes.sizeof(ctypes.c_void_p)}]"
+            )
+            if name in followers:  # first, so that the next call tries again if it fails
+                scope[f"_follow_{name}"] = followers[name]
+                packing.append(f"if (_at := {name}.data_ptr()) != {word}: _follow_{name}(_at); {word} = _at")
+            else:
+                packing.append(f"{word} = {name}.data_ptr()")
+        lines = [*allocating, "_stream = _current_stream()", "with _lock:"]
+        lines += [f" {line}" for line in (*packing, "_launch(_stream)")]
+        body = "".join(f"\n {line}" for line in (*lines, f"return {', '.join(returns)}"))
+        parameters = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in operands]
+        self.run: Callable[..., Any] = generate("_launcher", parameters, body, **scope)  # quicker than calling `self`
 
     def __call__(self, *operands: Any) -> Any:
-        for allocate in self._allocators:
-            operands += (allocate(),)
-        stream, words = self._current_stream(), self._words
-        with self._lock:
-            for index, word, follow in self._pointers:
-                if (address := operands[index].data_ptr()) != words[word]:
-                    if follow:
-                        follow(address)  # first, so that the next call tries again if it fails
-                    words[word] = address
-            for index, struct, name in self._numbers:
-                setattr(struct, name, operands[index])
-            self._launch(stream)
-        return self._results(operands)
+        return self.run(*operands)

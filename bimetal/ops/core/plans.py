@@ -99,7 +99,7 @@ def planned(
             if isinstance(value, Tensor):
                 check_storage(name, value)
         plan: Any = planner(**given)
-        plan = plan.__call__ if isinstance(plan, Launcher) else plan  # a method is quicker to call than an instance
+        plan = plan.run if isinstance(plan, Launcher) else plan
         return guarding_writes(plan, {name: given[name] for name in operands}, writes)
 
     @functools.cache

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from bimetal.backends.kernel_args import dtype_name
 from bimetal.backends.targets import Target
-from bimetal.formats import FLOAT_TYPES, count_groups
-from bimetal.ops.core.cases import FILLER, ROUNDING, Case, Inputs, check_cases
+from bimetal.formats import FLOAT_TYPES, GATES, GROUP, count_groups
+from bimetal.ops.core.cases import FILLER, ROUNDING, STEP, Case, Inputs, check_cases, dequantized
 from bimetal.ops.gemm.dense import gemm
+from bimetal.ops.gemm.gated import gated_gemm, gated_gemm_quantize
 from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.ops.gemm.linear import conv1x1, linear
 from bimetal.ops.gemm.plan import plan_gemm
@@ -20,7 +22,6 @@ from bimetal.ops.gemm.problem import Operands, Options
 from bimetal.ops.gemm.shuffle import shuffle_weight
 from bimetal.tiles.loops.loop import Loop
 
-_FP8_STEP = 2**-3
 _SELECTING = {"plain": (None, 1.0), "activated": ("relu", 1.0), "general": (None, 0.5)}  # activation and alpha
 
 
@@ -46,6 +47,24 @@ def _tile(build: Loop, inputs: Inputs) -> list[Tensor]:
     return [outputs, buffers.view(torch.int16)]
 
 
+def _gated_tile(build: Loop, inputs: Inputs) -> list[Tensor]:
+    """The same for a gated build. A bias keeps the gates and ups from 0, where a product magnifies their errors."""
+    tile, variant = build.tile, build.variant
+    m, n, k = tile.m + 5, 6 * GROUP if build.has_block_scales else 2 * tile.n + 32, (tile.stages + 2) * tile.k + 32
+    a, b, a_scale, b_scale = inputs.problem(m, n, k, variant.dtype)
+    if build.has_block_scales:
+        a_scale, b_scale = inputs.scale(m, count_groups(k)), inputs.scale(count_groups(n), count_groups(k))
+    operands, results = (a, b, a_scale / k**0.5 * 8, b_scale, 3 + inputs.normal(n).tanh()), []
+    for (epilogue, split_k), gate in zip(itertools.product(build.epilogues, (1, 3)), itertools.cycle(GATES)):
+        config = dataclasses.replace(tile, split_k=min(split_k, build.max_split_k))
+        options: dict[str, Any] = {"activation": gate, "fast_accum": variant.mode == "fp8_fast", "config": config}
+        if epilogue == "quantized":
+            results += dequantized(*gated_gemm_quantize(*operands, **options))
+        else:
+            results.append(gated_gemm(*operands, out_scale=0.5 if epilogue == "general" else None, **options))
+    return results
+
+
 @check_cases
 def _tile_cases(target: Target) -> Iterator[Case]:
     for build in gemm_builds(target):
@@ -54,8 +73,11 @@ def _tile_cases(target: Target) -> Iterator[Case]:
         group += ", zero points" * (variant.summation == "zero_point")
         group += f", shuffled by {variant.shuffle_rows}" * (variant.shuffle_rows > 0)
         group += ", fnuz" * (variant.dtype == torch.float8_e4m3fnuz)
-        tolerance = 0 if variant.dtype == torch.int8 else ROUNDING
-        yield Case(group, str(build.tile), functools.partial(_tile, build), tolerance, build.kernels)
+        group += f", {variant.gating}" if variant.gating else ""
+        is_exact = variant.dtype == torch.int8 and not variant.gating
+        tolerance = 0 if is_exact else STEP if variant.gating == "quantized" else ROUNDING
+        run = functools.partial(_gated_tile if variant.gating else _tile, build)
+        yield Case(group, str(build.tile), run, tolerance, build.kernels)
 
 
 def _epilogue(options: dict[str, Any], inputs: Inputs) -> list[Tensor]:
@@ -123,4 +145,4 @@ def _gemm_cases(target: Target) -> Iterator[Case]:
     for dtype in (torch.int8, *target.fp8_types):
         yield Case("linear", dtype_name(dtype), functools.partial(_linear, dtype), ROUNDING * (dtype != torch.int8))
     if target.fp8_types:
-        yield Case("conv1x1", "relu", _conv1x1, _FP8_STEP)
+        yield Case("conv1x1", "relu", _conv1x1, STEP)

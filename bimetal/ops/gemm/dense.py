@@ -17,7 +17,7 @@ from bimetal.tiles.config import TileConfig
 _TILE_FIELDS = tuple(TileConfig.__dataclass_fields__)
 
 
-def _config_text(config: Any) -> str | None:
+def config_text(config: Any) -> str | None:
     """Unlike a mapping, text can be hashed, and passed to a torch op."""
     if isinstance(config, str):
         return config
@@ -32,7 +32,7 @@ def _fake(a: Tensor, b: Tensor, out_dtype: torch.dtype, **_: object) -> Tensor:
     return a.new_empty(output_shape(a, b), dtype=out_dtype)
 
 
-@declare(_fake, kernels=gemm_kernels, writes=["out"], converts={"b": needing_layout("b"), "config": _config_text})
+@declare(_fake, kernels=gemm_kernels, writes=["out"], converts={"b": needing_layout("b"), "config": config_text})
 def gemm(
     a: Tensor,
     b: Tensor,

@@ -1,13 +1,14 @@
 """The builds of the GEMM that the ops may launch on a target."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 
 from bimetal.backends.jit.kernels import Kernel
 from bimetal.backends.targets import Target
 from bimetal.ops.gemm.shuffle import LAYOUTS
-from bimetal.tiles.config import MODES, Variant
+from bimetal.tiles.config import MODES, QUANTIZING, Variant
 from bimetal.tiles.loops.loop import Loop
 from bimetal.tiles.selection import listed_builds
 
@@ -20,9 +21,15 @@ def gemm_variants(target: Target) -> list[Variant]:
     return [*int8, *shuffled, *fp8]
 
 
+def gated_variants(target: Target) -> list[Variant]:
+    fp8 = [Variant.of_mode(mode, dtype) for dtype in target.fp8_types for mode in MODES if mode != "int8"]
+    quantizing = [Variant.of_mode(QUANTIZING, dtype) for dtype in target.fp8_types]
+    return [*(replace(variant, gating="gated") for variant in (Variant(torch.int8), *fp8)), *quantizing]
+
+
 def gemm_builds(target: Target, modes: Collection[str] = MODES) -> list[Loop]:
     """Each listed tile in each variant. Some share a kernel."""
-    variants = [variant for variant in gemm_variants(target) if variant.mode in modes]
+    variants = [variant for variant in (*gemm_variants(target), *gated_variants(target)) if variant.mode in modes]
     return [build for variant in variants for build in listed_builds(variant, target)]
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from bimetal.backends.gpu import Gpu
 from bimetal.backends.jit.kernels import load_kernel
 from bimetal.backends.kernel_args import KernelArgs, dtype_code, enum_value, set_divisor
+from bimetal.formats import Format
 from bimetal.ops.core.checks import check_launch_size
 from bimetal.ops.core.launcher import Launcher
 from bimetal.ops.gemm.problem import COEFFICIENTS, Operands, Problem
@@ -49,7 +50,7 @@ def _set_schedule(args: KernelArgs, build: Loop, shape: Shape) -> None:
     """For hip/gemm/schedule/dense.h."""
     tile, (rows, cols) = build.tile, build.count_clusters(shape)
     band = min(tile.band, rows)
-    args.m, args.n, args.k = shape[:3]
+    args.m, args.n, args.k = shape.m, shape.n // build.halves, shape.k
     args.work_count = shape.batch * rows * cols * tile.split_k
     set_divisor(args.split_k, tile.split_k)
     set_divisor(args.batch_clusters, rows * cols)
@@ -65,15 +66,16 @@ def _is_aligned(tensor: object) -> bool:
 def gemm_launcher(problem: Problem, gpu: Gpu, operands: Operands, strides: dict[str, Strides]) -> Launcher:
     """`strides` has an entry for each of `problem.sizes`. The rows of `a` and `b` must be aligned to 16 bytes."""
     shape, out_item = problem.shape, problem.out_dtype.itemsize
-    has_aligned_rows = all(stride * out_item % 16 == 0 for stride in (*strides["out"][:2], shape.n))
+    has_aligned_rows = all(stride * out_item % 16 == 0 for stride in (*strides["out"][:2], problem.out_shape[-1]))
     out_is_aligned = has_aligned_rows and _is_aligned(operands.out)
     build = select_tile(shape, problem.variant, gpu.target, problem.config).build
     build = dataclasses.replace(build, epilogue=_simplest_epilogue(problem, operands, out_is_aligned))
-    tiles = build.count_tiles(shape)
-    check_launch_size("the output", problem.out_shape, build.geometry(shape).threads, tiles * build.tile.split_k)
+    tiles, geometry = build.count_tiles(shape), build.geometry(shape)
+    check_launch_size("the output", problem.out_shape, geometry.threads, tiles * build.tile.split_k)
     function = load_kernel(build.kernel, gpu)
-    if build.tile.split_k > 1 and (geometry := build.geometry(shape)).cluster > 1:
+    if build.tile.split_k > 1 and geometry.cluster > 1:
         build = with_split(build, min(build.tile.split_k, gpu.largest_cluster(function.handle, geometry)))
+        geometry = build.geometry(shape)
 
     args, samples = build.kernel.new_args(), operands._asdict()
     _set_schedule(args, build, shape)
@@ -90,7 +92,11 @@ def gemm_launcher(problem: Problem, gpu: Gpu, operands: Operands, strides: dict[
     followers = build.fill_args(args, gpu, shape, out_item, all(map(_is_aligned, operands[2:4])))
 
     allocators = {"out": gpu.allocator(problem.out_shape, problem.out_dtype)} if operands.out is None else {}
+    returns = ["out"]
+    if problem.variant.gating == "quantized":
+        scale_shape = Format(problem.out_dtype, "group").scale_shape(problem.out_shape)
+        allocators["group_scales"], returns = gpu.allocator(scale_shape, torch.float32), ["out", "group_scales"]
     if build.tile.split_k > 1 and (each := build.slice_workspace_bytes(shape)):
         allocators["partial_sums"] = gpu.allocator((build.tile.split_k * each,), torch.uint8)
         allocators["arrivals"] = functools.partial(_arrival_counters, gpu, tiles)
-    return Launcher(function, args, build.geometry(shape), samples, allocators, ["out"], followers)
+    return Launcher(function, args, geometry, samples, allocators, returns, followers)

@@ -13,7 +13,7 @@ from bimetal.ops.core.refusals import calling, shape_error
 from bimetal.ops.core.schema import define_composite
 from bimetal.ops.gemm.dense import gemm
 from bimetal.ops.gemm.plan import plan_gemm
-from bimetal.ops.gemm.problem import Operands, Options
+from bimetal.ops.gemm.problem import AFTER_BIAS, Operands, Options
 from bimetal.ops.gemm.shuffle import needing_layout
 from bimetal.ops.quantize.scaled import plan_quantize, quantize
 
@@ -29,20 +29,23 @@ def linear(
     *,
     activation: str | None = None,
     input_scale: Tensor | float | None = None,
+    fast_accum: bool = False,
 ) -> Tensor:
     """`F.linear` for an 8-bit `weight`: quantizes `x` to its dtype, and returns the product in `x`'s.
 
     Block scales on the weight give `x` a scale per group of 128, and any others a scale per token. `input_scale`
-    fixes `x`'s scale instead.
+    fixes `x`'s scale instead. `fast_accum` is as for `gemm`.
     """
-    arguments = x, _plain_weight(weight), weight_scale, bias, input_scale, activation
+    arguments = x, _plain_weight(weight), weight_scale, bias, input_scale, activation, fast_accum
     return (_by_ops if needs_dispatcher(x) else _by_plan(*map(type, arguments)))(*arguments)
 
 
-def _by_ops(x: Tensor, weight: Tensor, weight_scale: Any, bias: Any, input_scale: Any, activation: Any) -> Tensor:
+def _by_ops(
+    x: Tensor, weight: Tensor, weight_scale: Any, bias: Any, input_scale: Any, activation: Any, fast_accum: Any
+) -> Tensor:
     granularity = weight_format(weight, weight_scale, prefers_blocks=True).for_inputs().granularity
     q, scale = quantize(x, weight.dtype, granularity, input_scale)
-    return gemm(q, weight, scale, weight_scale, bias, out_dtype=x.dtype, activation=activation)
+    return gemm(q, weight, scale, weight_scale, bias, out_dtype=x.dtype, activation=activation, fast_accum=fast_accum)
 
 
 def _plan_linear(
@@ -52,6 +55,7 @@ def _plan_linear(
     bias: Tensor | None,
     input_scale: Tensor | float | None,
     activation: str | None,
+    fast_accum: bool,
 ) -> Plan[Tensor]:
     """One plan for both launches, so that a call finds it once, and is refused before either."""
     check_tensor("x", x, FLOAT_TYPES)
@@ -63,16 +67,17 @@ def _plan_linear(
     inputs = weight_format(weight, weight_scale, prefers_blocks=True).for_inputs()  # as `quantize` shapes them
     q = x.new_empty(x.shape, dtype=weight.dtype)  # it and `scale` stand in for the quantizer's results
     scale = x.new_empty(inputs.scale_shape(x.shape), dtype=torch.float32) if input_scale is None else input_scale
-    multiply = calling(_NAMES, plan_gemm, Operands(q, weight, scale, weight_scale, bias), Options(x.dtype, activation))
+    multiply = calling(
+        _NAMES, plan_gemm, Operands(q, weight, scale, weight_scale, bias), Options(x.dtype, activation, fast_accum)
+    )
     quantizer = calling({"scale": "input_scale"}, plan_quantize, x, inputs, input_scale)
     has_number = not isinstance(weight_scale, Tensor)
-    rest = tuple(Operands._field_defaults.values())[1:]
 
     def run(x: Tensor, weight: Tensor, weight_scale: Any, bias: Any, input_scale: Any) -> Tensor:
         if has_number:
             check_float32("weight_scale", weight_scale)
         q, scale = quantizer(x, input_scale)
-        return multiply(q, weight, scale if input_scale is None else input_scale, weight_scale, bias, *rest)
+        return multiply(q, weight, scale if input_scale is None else input_scale, weight_scale, bias, *AFTER_BIAS)
 
     return run
 

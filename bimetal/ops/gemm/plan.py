@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from bimetal.backends.cpu import gemm as cpu
+from bimetal.backends.cpu.activations import activate, gated
 from bimetal.backends.cpu.numbers import round_to
 from bimetal.formats import GROUP
 from bimetal.ops.core.checks import check_float32, check_integer, merged_strides
 from bimetal.ops.core.plans import Plan
 from bimetal.ops.gemm.launch import Strides, gemm_launcher
-from bimetal.ops.gemm.problem import MAX_ROW_BYTES, SCALAR, Operands, Options, Problem, describe
+from bimetal.ops.gemm.problem import MAX_ROW_BYTES, SCALAR, Operands, Options, Problem, describe, reaches_ups
 
 
 def plan_gemm(operands: Operands, options: Options) -> Plan[Tensor]:
@@ -53,7 +54,9 @@ def _plan_for(problem: Problem, operands: Operands, options: Options) -> Plan[Te
         return functools.partial(_run_on_cpu, problem)
     strides = {name: _usable_strides(name, problem, getattr(operands, name)) for name in problem.sizes}
     if not (awkward := [name for name, found in strides.items() if found is None]):
-        return gemm_launcher(problem, problem.gpu, operands, {name: found for name, found in strides.items() if found})
+        return gemm_launcher(
+            problem, problem.gpu, operands, {name: found for name, found in strides.items() if found}
+        ).run
     plan = plan_converted(functools.partial(_repacked, awkward), operands, options)
     return functools.partial(_copying_out, plan) if "out" in awkward else plan
 
@@ -69,6 +72,8 @@ def _usable_strides(name: str, problem: Problem, tensor: Tensor | None) -> Strid
     batch_stride, stride, col_stride = strides
     has_plain_rows = (cols == 1 or col_stride == 1) and (rows == 1 or stride >= cols)
     is_aligned = (tensor.data_ptr() | batch_stride | stride) % 16 == 0 and stride <= MAX_ROW_BYTES
+    if name == "b" and problem.variant.gating and not reaches_ups(rows, stride):
+        return None
     return strides if has_plain_rows and (name == "out" or is_aligned) else None
 
 
@@ -119,6 +124,7 @@ def _run_on_cpu(problem: Problem, *given: Any) -> Tensor:
         y += shaped("bias").float().mT
     if operands.beta != 0:
         y += shaped("out").float() * float(operands.beta)
-    y = cpu.activate(y, problem.activation) * (1 if operands.out_scale is None else shaped("out_scale").float())
+    y = (gated if problem.variant.gating else activate)(y, problem.activation)
+    y = y * (1 if operands.out_scale is None else shaped("out_scale").float())
     result = round_to(y, problem.out_dtype).view(problem.out_shape)
     return result if operands.out is None else operands.out.copy_(result)

@@ -1,7 +1,7 @@
 """Checks a gemm call, and says what it asks for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +9,19 @@ from torch import Tensor
 
 from bimetal.backends.gpu import Gpu
 from bimetal.backends.selector import find_gpu
-from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, Format, count_groups, weight_format
-from bimetal.ops.core.checks import MAX_EXTENT, check_dtype, check_flag, check_fp8_kind, check_number, check_tensor
+from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, GATES, GROUP, Format, count_groups, weight_format
+from bimetal.ops.core.checks import (
+    MAX_EXTENT,
+    check_choice,
+    check_dtype,
+    check_flag,
+    check_fp8_kind,
+    check_number,
+    check_tensor,
+)
 from bimetal.ops.core.refusals import one_of, refusal, shape_error
-from bimetal.tiles.config import Shape, TileConfig, Variant
+from bimetal.tiles.config import Gating, Shape, TileConfig, Variant
+from bimetal.tiles.rounding import round_up
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")
 OUT_TYPES = (*FLOAT_TYPES, *BYTE_TYPES)
@@ -20,6 +29,7 @@ OUT_TYPES = (*FLOAT_TYPES, *BYTE_TYPES)
 MAX_INT8_K = (2**31 - 1) // (128 * 128)
 MAX_ZERO_POINT_K = (2**31 - 1) // (255 * 128)
 MAX_ROW_BYTES = 2**24 - 16  # offsets within a tile of 256 rows have 32 bits
+MAX_GATED_BYTES = 2**32 - 16  # and so do those from a tile's gates to its ups
 
 Sizes = tuple[int, int, int]  # batch, rows, and K or its groups; 1 where one element serves all
 SCALAR: Sizes = (1, 1, 1)
@@ -40,6 +50,7 @@ class Operands(NamedTuple):
     beta: float = 0.0
 
 
+AFTER_BIAS = tuple(Operands._field_defaults.values())[1:]  # for the ops that have none of them
 COEFFICIENTS = ("a_scale", "b_scale", "bias", "a_zero_point", "out_scale")
 
 
@@ -49,6 +60,7 @@ class Options(NamedTuple):
     fast_accum: bool = False
     config: TileConfig | str | None = None
     shuffle_rows: int = 0  # R of a weight in shuffle_weight's (R, 16) layout
+    gating: Gating | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +88,27 @@ def output_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     return (batch, a.shape[-2], b.shape[1])
 
 
+def gated_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    *tokens, n = output_shape(a, b)
+    if n % 2:
+        raise shape_error("b", b, "[2I, K]: the rows of the gates, and then as many of the ups")
+    return (*tokens, n // 2)
+
+
+def reaches_ups(n: int, row_bytes: int) -> bool:
+    return (n // 2 + 256) * row_bytes <= MAX_GATED_BYTES
+
+
+def _check_gated_weight(b: Tensor, weight: Format) -> None:
+    n, k = b.shape[-2:]
+    if weight.granularity == "block" and n % (2 * GROUP):
+        raise shape_error(
+            "b", b, f"[2I, K] with I a multiple of {GROUP}, since ", "b_scale", f" has blocks; I is {n // 2}"
+        )
+    if not reaches_ups(n, round_up(k, 16)):
+        raise shape_error("b", b, "under 4 GiB in each half, with 256 rows to spare")
+
+
 def _match(name: str, tensor: Tensor, forms: dict[tuple[int, ...], Sizes], scalar: bool = True) -> Sizes:
     if scalar and tensor.numel() == 1:
         return SCALAR
@@ -84,7 +117,7 @@ def _match(name: str, tensor: Tensor, forms: dict[tuple[int, ...], Sizes], scala
     return forms[tuple(tensor.shape)]
 
 
-def _formats(operands: Operands, shuffle_rows: int) -> tuple[Format, Format]:
+def operand_formats(operands: Operands, shuffle_rows: int = 0) -> tuple[Format, Format]:
     a, b, a_scale, b_scale = operands[:4]
     per_group = Format(a.dtype, "group").scale_shape(a.shape)
     fits_groups = isinstance(a_scale, Tensor) and a_scale.shape == per_group
@@ -164,21 +197,22 @@ def describe(operands: Operands, options: Options) -> Problem:
         chip = f"{gpu.name} ({gpu.target.name})"
         raise refusal(TypeError, "a", f" is FP8, but {chip} has no FP8 matrix units; quantize to int8")
     check_flag("fast_accum", options.fast_accum)
-    if options.activation not in ACTIVATIONS:
-        raise ValueError(f"activation is {options.activation!r}; it must be {one_of(map(repr, ACTIVATIONS))}")
+    check_choice("activation", options.activation, GATES if options.gating else ACTIVATIONS)
 
-    out_shape, out = output_shape(a, b), operands.out
+    out_shape, out = (gated_shape if options.gating else output_shape)(a, b), operands.out
     batch = out_shape[0] if b.dim() == 3 else 1
-    shape = Shape(math.prod(out_shape[b.dim() - 2 : -1]), out_shape[-1], a.shape[-1], batch)
+    shape = Shape(math.prod(out_shape[b.dim() - 2 : -1]), b.shape[-2], a.shape[-1], batch)
     if shape.m > MAX_EXTENT:
         raise shape_error("a", a, f"at most {MAX_EXTENT} rows in all")
     _check_coefficient_types(operands)
-    a_format, b_format = _formats(operands, options.shuffle_rows)
+    a_format, b_format = operand_formats(operands, options.shuffle_rows)
     check_k(shape.k, a_format)
+    if options.gating:
+        _check_gated_weight(b, b_format)
     sizes = _coefficient_sizes(operands, shape, b_format.granularity == "block")
     sizes["a"] = (a.shape[0] if a.dim() == b.dim() == 3 else 1, shape.m, shape.k)
     sizes["b"] = (b.shape[0] if b.dim() == 3 else 1, shape.n, shape.k)
-    sizes["out"] = (batch, shape.m, shape.n)
+    sizes["out"] = (batch, shape.m, out_shape[-1])
 
     if out is None:
         check_dtype("out_dtype", options.out_dtype, OUT_TYPES)
@@ -193,5 +227,5 @@ def describe(operands: Operands, options: Options) -> Problem:
         config = None if options.config is None else TileConfig.parse(options.config)
     except ValueError as error:
         raise ValueError(f"config: {error}") from None
-    variant = Variant.of_operands(a_format, b_format, options.fast_accum)
+    variant = replace(Variant.of_operands(a_format, b_format, options.fast_accum), gating=options.gating)
     return Problem(shape, variant, sizes, out_shape, out_dtype, options.activation, config, gpu)

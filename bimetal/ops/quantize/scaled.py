@@ -71,31 +71,40 @@ def quantize_asymmetric(x: Tensor) -> Plan[tuple[Tensor, Tensor, Tensor]]:
     return lambda x: plan(x, None)
 
 
-def plan_quantize(x: Tensor, wanted: Format, given: Any) -> Plan[Any]:
-    """The plan takes `x` and the `given` scale."""
+def checked_format(x: Tensor, wanted: Format, given: Any) -> Format:
+    """`wanted`, with the granularity that a `given` scale has."""
     check_tensor("x", x, FLOAT_TYPES)
     check_dtype("dtype", wanted.dtype, BYTE_TYPES)
-    check_fp8_kind("dtype", wanted.dtype, gpu := find_gpu(x.device))
+    check_fp8_kind("dtype", wanted.dtype, find_gpu(x.device))
     shape = _scale_shape(x, wanted)
     if math.prod(x.shape[:-1]) > MAX_EXTENT:
         raise shape_error("x", x, f"at most {MAX_EXTENT} rows in all")
     if given is None:
-        return _plan_for(gpu, x, wanted, None)
-    if isinstance(given, Tensor):
-        if check_tensor("scale", given, FLOAT_TYPES, ("x", x)).numel() == 1:
-            return _plan_for(gpu, x, wanted._replace(granularity="tensor"), given)
-        if given.shape not in (forms := [shape, *[shape[:-1]] * (wanted.granularity == "token")]):
-            raise shape_error(
-                "scale", given, f"{one_of(['one element', *map(list, forms)])} for {wanted.granularity!r}"
-            )
-        return _plan_for(gpu, x, wanted, given)
-    check_number("scale", given, "a tensor, a number or None")
-    plan = _plan_for(gpu, x, wanted._replace(granularity="tensor"), given)
+        return wanted
+    if not isinstance(given, Tensor):
+        check_number("scale", given, "a tensor, a number or None")
+    elif check_tensor("scale", given, FLOAT_TYPES, ("x", x)).numel() != 1:
+        if given.shape in (forms := [shape, *[shape[:-1]] * (wanted.granularity == "token")]):
+            return wanted
+        raise shape_error("scale", given, f"{one_of(['one element', *map(list, forms)])} for {wanted.granularity!r}")
+    return wanted._replace(granularity="tensor")
+
+
+def check_scale_value(scale: float) -> None:
+    if not 0 < scale < math.inf:
+        raise ValueError(f"scale is {scale}; it must be positive and finite")
+    check_float32("scale", scale)
+
+
+def plan_quantize(x: Tensor, wanted: Format, given: Any) -> Plan[Any]:
+    """The plan takes `x` and the `given` scale."""
+    wanted = checked_format(x, wanted, given)
+    plan = _plan_for(find_gpu(x.device), x, wanted, given)
+    if given is None or isinstance(given, Tensor):
+        return plan
 
     def checking_scale(x: Tensor, scale: float) -> Any:
-        if not 0 < scale < math.inf:
-            raise ValueError(f"scale is {scale}; it must be positive and finite")
-        check_float32("scale", scale)
+        check_scale_value(scale)
         return plan(x, scale)
 
     return checking_scale
@@ -110,11 +119,11 @@ def _as_matrix(x: Tensor, wanted: Format) -> tuple[tuple[int, int], tuple[int, i
 
 def _plan_for(gpu: Gpu | None, x: Tensor, wanted: Format, given: Any) -> Plan[Any]:
     if x.numel() == 0:
-        return functools.partial(_nothing, wanted)
+        return functools.partial(quantize_nothing, wanted)
     if wanted.granularity == "block" and x.dim() > 2 and x.shape[-2] % GROUP:
-        return functools.partial(_matrix_by_matrix, wanted.dtype)
+        return functools.partial(_matrix_by_matrix, wanted)
     if gpu is None:
-        return functools.partial(_on_cpu, wanted)
+        return functools.partial(quantize_on_cpu, wanted)
     size, segment, scales = _as_matrix(x, wanted)
     if (strides := merged_strides(x, size)) is None:
         plan = _plan_for(gpu, x.new_empty(x.shape), wanted, given)
@@ -137,12 +146,12 @@ def _plan_for(gpu: Gpu | None, x: Tensor, wanted: Format, given: Any) -> Plan[An
     if isinstance(given, Tensor):
         field = args.given_scale
         field.stride, field.group_stride, field.dtype = *given_strides, dtype_code(given.dtype)
-        return Launcher(function, args, geometry, {"x": x, "given_scale": given}, results, ["q", "given_scale"])
+        return Launcher(function, args, geometry, {"x": x, "given_scale": given}, results, ["q", "given_scale"]).run
     results["scale"] = gpu.allocator(wanted.scale_shape(x.shape), torch.float32)
     if wanted.has_zero_point:
         results["zero_point"] = gpu.allocator(wanted.scale_shape(x.shape), torch.int32)
     if source != "peaks":
-        return Launcher(function, args, geometry, {"x": x, "given_scale": given}, results, list(results))
+        return Launcher(function, args, geometry, {"x": x, "given_scale": given}, results, list(results)).run
 
     # One scale for more than a team can hold: a first launch finds the largest magnitude of each piece.
     first = quantizer_parts(gpu, x, matrix, pieces(*size, about=3 * gpu.target.processors), "none", wanted)
@@ -159,19 +168,20 @@ def _as_tensor(x: Tensor, wanted: Format, scale: Any) -> Tensor:
     return x.new_full(wanted.scale_shape(x.shape), scale or 1, dtype=torch.float32)
 
 
-def _nothing(wanted: Format, x: Tensor, given: Any) -> tuple[Tensor, ...]:
+def quantize_nothing(wanted: Format, x: Tensor, given: Any) -> tuple[Tensor, ...]:
     q, scale = x.new_empty(x.shape, dtype=wanted.dtype), _as_tensor(x, wanted, given)
     return (q, scale, torch.full_like(scale, -128, dtype=torch.int32)) if wanted.has_zero_point else (q, scale)
 
 
-def _matrix_by_matrix(dtype: torch.dtype, x: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
+def _matrix_by_matrix(wanted: Format, x: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
     """For a stack of matrices whose last blocks are partial, and so cannot be seen as one tall matrix."""
-    results = [quantize(matrix, dtype, "block", None if given is None else given[i]) for i, matrix in enumerate(x)]
+    pairs = zip(x, [None] * len(x) if given is None else given, strict=True)
+    results = [plan_quantize(matrix, wanted, scale)(matrix, scale) for matrix, scale in pairs]
     q, scale = (torch.stack(parts) for parts in zip(*results, strict=True))
     return q, scale if given is None else given
 
 
-def _on_cpu(wanted: Format, x: Tensor, given: Any) -> tuple[Tensor, ...]:
+def quantize_on_cpu(wanted: Format, x: Tensor, given: Any, peak_limit: Tensor | None = None) -> tuple[Tensor, ...]:
     size, segment, scales = _as_matrix(x, wanted)
     matrix, shape = x.detach().reshape(size), wanted.scale_shape(x.shape)
     if wanted.has_zero_point:
@@ -179,5 +189,5 @@ def _on_cpu(wanted: Format, x: Tensor, given: Any) -> tuple[Tensor, ...]:
         return q.view(x.shape), scale.view(shape), zero_point.view(shape)
     given = None if given is None else _as_tensor(x, wanted, given)
     fixed = None if given is None else given.reshape(scales)
-    q, scale = cpu.quantize(matrix, wanted.dtype, segment, fixed, wanted.largest_code)
+    q, scale = cpu.quantize(matrix, wanted.dtype, segment, fixed, wanted.largest_code, peak_limit)
     return q.view(x.shape), scale.view(shape) if given is None else given

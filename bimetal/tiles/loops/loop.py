@@ -16,7 +16,7 @@ from bimetal.tiles.config import Shape, TileConfig, Variant
 from bimetal.tiles.costs import Costs
 from bimetal.tiles.rounding import ceil_div
 
-Epilogue = Literal["plain", "activated", "general"]  # see hip/gemm/config.h
+Epilogue = Literal["plain", "activated", "quantized", "general"]  # see hip/gemm/config.h
 Rules = Iterator[tuple[bool, str]]  # whether each holds, and what it asks
 Followers = dict[str, Callable[[int], None]]  # for an operand, what to call with each new address of it
 
@@ -33,12 +33,13 @@ class Loop(ABC):
     target: Target
     epilogue: Epilogue = "plain"
 
-    epilogues: ClassVar[tuple[Epilogue, ...]]  # those that are compiled; "general" serves in place of the others
+    has_straight_epilogues: ClassVar[bool]
     producer_warps: ClassVar[int]
     register_headroom: ClassVar[int]  # how many times its estimated registers a block must be left
 
     def __post_init__(self) -> None:
         tile, warp_size = self.tile, self.target.warp_size
+        self.epilogue = self.epilogue if self.epilogue in self.epilogues else self.epilogues[0]
         self.promotes = self.variant.summation_on(self.target) in ("promoted", "block")
         self.has_block_scales = self.variant.summation == "block"
         self.consumer_warps = tile.warps_m * tile.warps_n * tile.teams
@@ -47,15 +48,19 @@ class Loop(ABC):
         self.slabs = self.computed_m // (16 * tile.warps_m)  # the pieces of 16 rows that each warp multiplies
         self.slab_registers = 16 * self.warp_n // warp_size
         self.sum_registers = self.slabs * self.slab_registers
-        self.scale_span = math.gcd(self.warp_n, GROUP)  # the adjacent columns of a warp that always share a block scale
+        self.halves = 2 if self.variant.gating else 1  # of the weight
+        self.warp_out_n = self.warp_n // self.halves
+        self.scale_span = math.gcd(self.warp_out_n, GROUP)  # the adjacent results that always share a block scale
         self.stage_bytes = (tile.m + tile.n) * tile.k
         zero_points = (self.computed_m + tile.n) * (self.variant.summation == "zero_point")
-        coefficient_bytes = 4 * (self.computed_m + 2 * tile.n + zero_points) + 32
+        peaks = self.computed_m * tile.warps_n * (self.variant.gating == "quantized")
+        coefficient_bytes = 4 * (self.computed_m + 2 * tile.n + zero_points + peaks) + 32
 
         # Each loop may revise the rest.
         self.partial_sets = int(self.promotes)  # of a slab's registers, for the sums that await promotion
         self.window_groups = 8  # whose block scales are loaded at once
         self.max_split_k = 32
+        self.strip = self.warp_out_n  # the rows that a gated tile takes from each half in turn
         # An upper bound on the kernel's Pipeline::Shared, which asserts that it is one.
         self.shared_bytes = tile.stages * self.stage_bytes + tile.teams * coefficient_bytes + 32
 
@@ -83,6 +88,15 @@ class Loop(ABC):
     def fill_args(self, args: KernelArgs, gpu: Gpu, shape: Shape, out_item: int, aligned_scales: bool) -> Followers:
         """Sets the arguments that only this loop reads. `args` has all the others."""
         return {}
+
+    @property
+    def epilogues(self) -> tuple[Epilogue, ...]:
+        """Those that are compiled. The first serves in place of any other."""
+        if self.variant.gating == "quantized":
+            return ("quantized",)
+        if not self.has_straight_epilogues:
+            return ("general",)
+        return ("activated", "general") if self.variant.gating else ("plain", "activated", "general")
 
     @cached_property
     def blocks_per_processor(self) -> int:
@@ -117,6 +131,7 @@ class Loop(ABC):
         yield self.computed_m % (16 * tile.warps_m) == 0, "m must be a multiple of 16 x warps_m"
         yield not self.has_block_scales or tile.k >= GROUP, "block scales need k of 128 or more"
         yield tile.n % (shuffle or 1) == 0, f"n must be a multiple of the weight's {shuffle} shuffled rows"
+        yield self.variant.gating != "quantized" or tile.n == 2 * GROUP, "n must be 256, for a whole group of results"
         yield self.consumer_warps <= 8, "a block may have at most 8 warps that multiply"
         yield from self._own_rules()
         registers = self.sum_registers + self.partial_sets * self.slab_registers
@@ -136,7 +151,8 @@ class Loop(ABC):
         macros: dict[str, int | str] = {
             "OPERAND_TYPE": enumerator(dtype_name(self.variant.dtype)),
             "SUMMATION": enumerator(self.variant.summation_on(self.target)),
-            "EPILOGUE": enumerator(self.epilogue if self.epilogue in self.epilogues else "general"),
+            "EPILOGUE": enumerator(self.epilogue),
+            "STRIP": self.strip if self.variant.gating else 0,
             "SHUFFLE_ROWS": self.variant.shuffle_rows,
             "WGMMA": 0,
             "TILE_M": tile.m,

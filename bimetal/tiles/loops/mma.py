@@ -8,11 +8,13 @@ from bimetal.tiles.rounding import round_up
 
 
 class MmaLoop(Loop):
-    epilogues = ("general",)  # other blocks on the processor hide it, so straight ones would gain nothing
+    has_straight_epilogues = False  # other blocks on the processor hide the general one
     producer_warps, register_headroom = 0, 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        # A lane has the same columns of every atom. Where a warp's atoms do not pair up, strips divide each of them.
+        self.strip = 16 if self.warp_n % 32 == 0 else 8 if self.target.vendor == "nvidia" else 2
         scale_rows = (self.tile.m + round_up(self.tile.n // self.scale_span, 4) + 4) * self.has_block_scales
         self.shared_bytes = round_up(self.shared_bytes + 4 * self.window_groups * scale_rows, 128)
 

@@ -55,25 +55,27 @@ def _rows(
     return item, sizes, (stride, matrix.batch_stride * item or stride), (*box, 1), box[0] * item * is_swizzled
 
 
-def _operand(matrix: KernelArgs, size: tuple[int, int, int], tile_rows: int, sharers: int) -> list[Description | None]:
-    """The maps for a whole part of a tile, and for the last. Each block that shares the operand loads one part."""
-    rows, part = size[1], tile_rows // sharers
+def _operand(matrix: KernelArgs, size: tuple[int, int, int], part: int, halves: int = 1) -> list[Description | None]:
+    """The maps for a whole part of a tile, and for the last. A part is a strip, or what one sharer loads."""
+    rows = size[1] // halves
     heights = (part * (rows >= part), rows % part)
     return [_rows(matrix, 1, size, (SWIZZLE_BYTES, height)) if height else None for height in heights]
 
 
 def describe_matrices(args: KernelArgs, build: "WgmmaLoop", shape: Shape, out_item: int) -> Maps:
-    """Those of `a`, `b` and, if the copy engine stores it, `out`. `args` must have its strides."""
+    """Those of `a`, `b` and, if the copy engine stores it, `out`. `args` must have its sizes and strides."""
     tile, (m, n, k, batch) = build.tile, shape
-    weights = _operand(args.b, (k, n, batch), tile.n, tile.cluster_m)
+    weights = _operand(
+        args.b, (k, n, batch), build.strip if build.variant.gating else tile.n // tile.cluster_m, build.halves
+    )
     if shuffle := build.variant.shuffle_rows:
         # In words of 4 bytes: one chunk of a group of rows, then the groups, then the chunks along K.
         sizes = (4 * shuffle, n // shuffle, ceil_div(k, 16))
         box = (4 * shuffle, tile.n // shuffle, SWIZZLE_BYTES // 16 // tile.cluster_m)
         weights = [(4, sizes, (shuffle * args.b.stride, 16 * shuffle), box, 0), None]
-    maps = {"a": (args.a_maps, _operand(args.a, (k, m, batch), tile.m, tile.cluster_n)), "b": (args.b_maps, weights)}
+    maps = {"a": (args.a_maps, _operand(args.a, (k, m, batch), tile.m // tile.cluster_n)), "b": (args.b_maps, weights)}
     if tile.store_buffers and out_item <= 2 and args.out_is_aligned:
-        maps["out"] = args.out_map, [_rows(args.out, out_item, (n, m, batch), (build.patch_cols, 16))]
+        maps["out"] = args.out_map, [_rows(args.out, out_item, (args.n, m, batch), (build.patch_cols, 16))]
     return maps
 
 
@@ -89,7 +91,8 @@ def describe_block_scales(args: KernelArgs, build: "WgmmaLoop", shape: Shape) ->
         is_aligned = (scale.stride | scale.batch_stride) % 4 == 0
         if not (has_plain_rows and is_aligned and scale.dtype == dtype_code(torch.float32)):
             return {}
-    tile_blocks = count_groups(GROUP - math.gcd(tile.n, GROUP) + tile.n)
+    out_cols = tile.n // build.halves
+    tile_blocks = count_groups(GROUP - math.gcd(out_cols, GROUP) + out_cols)
     a_scale = _rows(args.a_scale, 4, (groups, m, batch), (build.window_groups, min(m, tile.m)))
     b_scale = _rows(args.b_scale, 4, (groups, blocks, batch), (build.window_groups, tile_blocks), is_swizzled=False)
     maps: Maps = {"b_scale": (args.b_scale_map, [b_scale])}

@@ -16,18 +16,20 @@ _PREFETCH_BYTES = 3 << 20  # of the weight: what memory can deliver in the gap b
 
 
 class WgmmaLoop(Loop):
-    epilogues = ("plain", "activated", "general")
+    has_straight_epilogues = True
     producer_warps, register_headroom = 4, 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
         tile = self.tile
         # The width of the piece that a warp finishes at once. The copy engine's swizzles need a power of two.
-        self.patch_cols = math.gcd(self.warp_n, 64 if tile.store_buffers else 32)
+        holds_two = self.variant.gating and self.epilogue == "general"  # which has no registers for two wide ones
+        self.patch_cols = math.gcd(self.warp_out_n, 64 if tile.store_buffers and not holds_two else 32)
         if tile.k // PROMOTION_K * self.slabs > 1 and self.sum_registers + 2 * self.slab_registers <= MAX_SUM_REGISTERS:
             self.partial_sets *= 2
         # The slices of K are a cluster, and exchange their sums through the stages.
-        has_room = tile.stages * self.stage_bytes >= 4 * tile.m * tile.n + 64 * self.patch_cols * _LARGEST_CLUSTER
+        exchanged_cols = tile.n if self.variant.gating else self.patch_cols
+        has_room = tile.stages * self.stage_bytes >= 4 * tile.m * tile.n + 64 * exchanged_cols * _LARGEST_CLUSTER
         self.max_split_k = _LARGEST_CLUSTER if tile.teams == 1 and tile.multicast == 1 and has_room else 1
 
         # Each change of window stalls the loop, and a short tile comes to one sooner.
@@ -53,6 +55,10 @@ class WgmmaLoop(Loop):
         yield tile.warps_m % 4 == 0 and tile.m % 16 == 0, "wgmma needs warps_m of 4 or 8, and m in multiples of 16"
         yield tile.k >= SWIZZLE_BYTES and tile.stages >= 2, "wgmma needs k of 128 or more, and 2 or more stages"
         yield tile.multicast <= 2, "only one of cluster_m and cluster_n may be 2"
+        yield (
+            self.patch_cols >= 16 or not tile.store_buffers,
+            "gated, store buffers need n in multiples of 32 x warps_n",
+        )
         yield tile.teams == 1 or not self.promotes, "teams need int8 or fast_accum"
         yield tile.stages * tile.n * tile.k >= (self.computed_m - tile.m) * SWIZZLE_BYTES, "it needs more stages"
 

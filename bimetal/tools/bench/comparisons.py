@@ -55,7 +55,7 @@ def _linear(x: Tensor, copies: list[Tensor], scale: Tensor | None, i: int) -> Te
 
 
 def measure_linear(rig: Rig, settings: Settings) -> Iterator[Record]:
-    modes = list(dict.fromkeys(mode.removesuffix("_fast") for mode in settings.modes))  # linear has no fast_accum
+    modes = list(dict.fromkeys(mode.removesuffix("_fast") for mode in settings.modes))
     rig.compile_for(settings.shapes(weights := settings.weights or LLAMA_8B), map(rig.variant, modes))
     for n, k in progress(weights, "linear"):
         weight = random_matrix(rig, n, k, torch.bfloat16)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from bimetal.tools.bench.comparisons import measure_epilogue, measure_linear, measure_shuffled
+from bimetal.tools.bench.fused import measure_fused, measure_gated
 from bimetal.tools.bench.grid import measure_grid
 from bimetal.tools.bench.host import measure_host
 from bimetal.tools.bench.results import Results
@@ -29,6 +30,8 @@ SECTIONS = {
     "linear": Section(measure_linear, "linear from bf16, quantization included", "bf16 F.linear", "speed"),
     "shuffled": Section(measure_shuffled, "gemm_a8w8_asm on a shuffled weight", "gemm", "time"),
     "quantize": Section(measure_quantize, "The per-token quantizer", "torch.compile", "speed"),
+    "fused": Section(measure_fused, "Norm or gate, with the quantizer", "peer", "speed"),
+    "gated": Section(measure_gated, "The gated GEMM", "baseline", "time"),
 }
 
 

@@ -12,6 +12,7 @@ Weight = tuple[int, int]  # N, K
 TOKENS = (1, 16, 64, 128, 256, 1024, 4096)
 LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 LLAMA_70B_SHARDS = ((1280, 8192), (8192, 1024))
+GATED_WEIGHTS = ((28672, 4096), (7168, 8192))  # gate and up of Llama 8B, and of a shard of Llama 70B
 PHASES = ("decode", "middle", "prefill")
 
 

@@ -40,7 +40,7 @@ def _check_quantized(x: Tensor, segment: tuple[int, int], results: tuple[Tensor,
     return relative_error(dequantize(q, scale, segment), x.float(), QUANTIZED_TOLERANCE)
 
 
-def _check_copied(source: Tensor, result: Tensor) -> float:
+def check_copied(source: Tensor, result: Tensor) -> float:
     if not torch.equal(result, source):
         raise ValueError("wrong result: it differs from what was to be copied")
     return 0
@@ -77,7 +77,7 @@ def _merge_case(x: Tensor, tokens: int) -> _Case:
         lambda _: bimetal.merge_prefill_decode_output(
             merged, x, encoder, decoder, this_time, starts, cols // _HEAD_DIM, _HEAD_DIM, tokens
         ),
-        functools.partial(_check_copied, x),
+        functools.partial(check_copied, x),
         {"": 2 * x.nbytes},
     )
 
@@ -88,7 +88,7 @@ def measure_bandwidth(rig: Rig, settings: Settings) -> Iterator[Record]:
     copy = torch.empty_like(x)
     cases = [*_quantizer_cases(x, _dtypes(rig, settings)), *(_merge_case(x, count) for count in _TOKENS_PER_SEQUENCE)]
     contest = Contest(rig, launches=4)
-    contest.enter(BASELINE, lambda _: copy.copy_(x), functools.partial(_check_copied, x))
+    contest.enter(BASELINE, lambda _: copy.copy_(x), functools.partial(check_copied, x))
     for case in progress(cases, "bandwidth"):
         contest.enter(case.name, case.call, case.check)
     times = contest.run()
@@ -100,7 +100,7 @@ def measure_bandwidth(rig: Rig, settings: Settings) -> Iterator[Record]:
             yield record
 
 
-def _quantize_in_torch(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def quantize_in_torch(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     largest = LARGEST[dtype]
     scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-30) / largest
     quotients = (x.float() / scale).clamp(-largest, largest)
@@ -109,7 +109,7 @@ def _quantize_in_torch(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def measure_quantize(rig: Rig, settings: Settings) -> Iterator[Record]:
     """The input is not cold, since the layer before has just written it."""
-    quantizers = {"ours": bimetal.quantize, BASELINE: torch.compile(_quantize_in_torch, dynamic=False, fullgraph=True)}
+    quantizers = {"ours": bimetal.quantize, BASELINE: torch.compile(quantize_in_torch, dynamic=False, fullgraph=True)}
 
     def call(name: str, x: Tensor, dtype: torch.dtype, _: int) -> object:
         return quantizers[name](x, dtype)

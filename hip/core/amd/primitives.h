@@ -68,6 +68,7 @@ BIMETAL_INLINE u32 increment_on_device(u32* counter) {
 // Kernels on a stream never overlap here.
 BIMETAL_INLINE void allow_next_kernel() {}
 BIMETAL_INLINE void await_previous_kernel() {}
+BIMETAL_INLINE void prefetch_line(const void* /*address*/) {}
 
 // Hides where a value came from, so that the compiler cannot merge this use with others.
 template <class T>
@@ -93,6 +94,7 @@ BIMETAL_INLINE float multiply_add(float a, float b, float c) { return __builtin_
 BIMETAL_INLINE float round_to_integer(float x) { return __builtin_rintf(x); }
 BIMETAL_INLINE float approximate_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 BIMETAL_INLINE float approximate_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+BIMETAL_INLINE float approximate_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 BIMETAL_INLINE float float16_to_float(u16 bits) { return bit_cast<_Float16>(bits); }
 
 BIMETAL_INLINE u32 round_to_bfloat16_pair(float low, float high) {

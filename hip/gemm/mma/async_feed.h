@@ -13,7 +13,7 @@ class Feed {
         k_end_(args.k),
         stages_(stages),
         tokens_(args.a, work.batch, work.corner.row, work.size.row),
-        weights_(args.b, work.batch, work.corner.col, work.size.col) {
+        weights_(args.b, work.batch, work.corner.col, work.size.col, args.n) {
 #pragma unroll
     for (int step = 0; step < Copier::kStepsAhead; ++step) start(step);
   }

@@ -16,12 +16,12 @@
 //                              the row and chunk that a lane reads first. Both operands permute K alike, if at all
 //   read(address)              that read
 //   multiply(sums, tokens, weights)
-//   kValues, kRun, kRows, lane_offset(), offset(i)
+//   kValues, kRun, kRows, kAlongRow, lane_offset(), offset(i)
 //                              where the sums land, as in Layout
 //   kSumFactor                 what turns its sums into true ones
 #pragma once
 
-#include "hip/gemm/epilogue/plain.h"
+#include "hip/gemm/epilogue/chosen.h"
 #include "hip/gemm/mma/scale_window.h"
 #include "hip/gemm/split_k.h"
 
@@ -41,7 +41,7 @@ constexpr int kWarpM = kTileM / kWarpsM;
 struct Layout {
   static constexpr int kAtoms = kWarpN / 16;
   static constexpr int kPatches = kWarpM / 16, kPatchCols = kWarpN, kValues = kAtoms * Atom::kValues, kRun = Atom::kRun,
-                       kRows = Atom::kRows;
+                       kRows = Atom::kRows, kAlongRow = Atom::kAlongRow;
 
   static BIMETAL_INLINE Point corner(u32 warp, int patch) {
     return {int(warp / kWarpsN * kWarpM) + 16 * patch, int(warp % kWarpsN * kWarpN)};
@@ -107,7 +107,8 @@ class Pipeline {
   }
 
   BIMETAL_INLINE Exchange exchange(const Work& work) { return {args_, work, shared_.arrivals}; }
-  BIMETAL_INLINE void store(const Work&, const Patch<Layout>& patch) { patch.store(); }
+  BIMETAL_INLINE void store(const Work&, const Patch<ResultsOf<Layout>>& patch) { patch.store(); }
+  BIMETAL_INLINE void sync_row(int /*warp*/) { __syncthreads(); }
 
  private:
   // A pass holds its weights in registers and walks down the tokens, so promotion needs only one patch of partial sums.

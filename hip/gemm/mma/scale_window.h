@@ -19,9 +19,9 @@ class alignas(16) ScaleWindow {
     const int group = (work.first_step + step) * (kTileK / kScaleGroup) + own_group;
 #pragma unroll 1
     for (int span = row; span * kSpan < work.size.col; span += kRowsAtOnce) {
-      const int block = u32(work.corner.col + span * kSpan) / kScaleGroup;
-      gather<1, 1>(args.b_scale, block_scale_offset(args, args.b_scale, work, block, group), 0, 1,
-                   &b_[own_group][span]);
+      const int block = scale_block(args, 0, work.corner.col + span * kSpan);
+      gather<kSpans, kHalves>(args.b_scale, block_scale_offset(args, args.b_scale, work, block, group),
+                              scale_block(args, 1, 0) * args.b_scale.stride, kHalves, &b_[own_group][span]);
     }
     gather<kRowsAtOnce, lesser(ceil_div(kTileM, kRowsAtOnce), 8)>(
         args.a_scale, block_scale_offset(args, args.a_scale, work, work.corner.row + row, group),
@@ -38,13 +38,16 @@ class alignas(16) ScaleWindow {
         scales.a[patch][row] = a[Layout::offset(row * Layout::kRun).row];
       }
 #pragma unroll
-      for (int i = 0; i < kWarpN / kSpan; ++i) scales.b[i] = b_[group][u32(Layout::corner(warp, 0).col) / kSpan + i];
+      for (int i = 0; i < kWarpN / kSpan; ++i) {
+        const int half = i / (kWarpOutN / kSpan), span = i % (kWarpOutN / kSpan);
+        scales.b[half][span] = b_[group][half * kSpans + u32(Layout::corner(warp, 0).col) / kHalves / kSpan + span];
+      }
     }
     return scales;
   }
 
  private:
-  static constexpr int kSpan = Accumulators<Layout>::kScaleSpan;
+  static constexpr int kSpan = Accumulators<Layout>::kScaleSpan, kSpans = kTileOutN / kSpan;
 
   // Without block scales they take next to no room. The rows of `a_` are padded against bank conflicts.
   float b_[kHasBlockScales ? kGroups : 1][kHasBlockScales ? ceil_div(kTileN / kSpan, 4) * 4 : 1];

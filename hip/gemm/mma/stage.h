@@ -21,19 +21,21 @@ BIMETAL_INLINE u32 swizzled(u32 row, u32 chunk) {
 }
 
 // One thread's chunks of kRows rows of an operand. Rows past the edge repeat the last one and are never stored.
-template <int kRows, int kShuffle>
+template <int kRows, int kShuffle, bool kHasStrips>
 class OwnChunks {
   static constexpr int kInterleave = greater(kShuffle, 1);
 
  public:
   static constexpr int kCount = ceil_div(kRows, kRowsPerCopy);
 
-  BIMETAL_INLINE OwnChunks(const Matrix& matrix, int batch, int first_row, int rows) {
+  BIMETAL_INLINE OwnChunks(const Matrix& matrix, int batch, int first_row, int rows, int half_rows = 0) {
     // A shuffled tile starts at a multiple of kShuffle rows, where both layouts agree.
     base_ = static_cast<const u8*>(matrix.data) + batch * matrix.batch_stride + first_row * matrix.stride;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const u32 row = lesser(own_row(i), rows - 1), in_group = row % kInterleave;
+      const u32 row = kHasStrips ? half_of(own_row(i)) * half_rows + lesser(out_col(own_row(i)), rows - 1)
+                                 : lesser(own_row(i), rows - 1);
+      const u32 in_group = row % kInterleave;
       offsets_[i] = (row - in_group) * u32(matrix.stride) + (own_chunk() * kInterleave + in_group) * 16;
       pin(offsets_[i]);  // or the compiler may work it out again at every step
     }
@@ -58,7 +60,7 @@ class OwnChunks {
   i32 offsets_[kCount];
 };
 
-using TokenChunks = OwnChunks<kTileM, 0>;
-using WeightChunks = OwnChunks<kTileN, kShuffleRows>;
+using TokenChunks = OwnChunks<kTileM, 0, false>;
+using WeightChunks = OwnChunks<kTileN, kShuffleRows, kIsGated>;
 
 }  // namespace bimetal

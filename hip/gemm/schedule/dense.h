@@ -18,7 +18,7 @@ struct Work {
 // Slices of K come first, then tiles down a band of rows, then across it. So the tiles that run together form a
 // compact patch, whose operands stay in the L2 cache. `member` is the block's place in its cluster of tiles.
 BIMETAL_INLINE Work find_work(const GemmArgs& args, u32 index, u32 member = 0) {
-  const u32 rows = ceil_div(args.m, kTileM * kClusterM), cols = ceil_div(args.n, kTileN * kClusterN);
+  const u32 rows = ceil_div(args.m, kTileM * kClusterM), cols = ceil_div(args.n, kTileOutN * kClusterN);
   const u32 steps = ceil_div(args.k, kTileK);
   const u32 tile = index / args.split_k, slice = index % args.split_k;
   const u32 batch = tile / args.batch_clusters, in_batch = tile % args.batch_clusters;
@@ -34,8 +34,8 @@ BIMETAL_INLINE Work find_work(const GemmArgs& args, u32 index, u32 member = 0) {
   Work work;
   work.batch = batch;
   work.corner.row = (row * kClusterM + member % kClusterM) * kTileM;
-  work.corner.col = (col * kClusterN + member / kClusterM) * kTileN;
-  work.size = {lesser(args.m - work.corner.row, kTileM), lesser(args.n - work.corner.col, kTileN)};
+  work.corner.col = (col * kClusterN + member / kClusterM) * kTileOutN;
+  work.size = {lesser(args.m - work.corner.row, kTileM), lesser(args.n - work.corner.col, kTileOutN)};
   work.tile = tile;
   work.slice = slice;
   work.first_step = slice * steps / args.split_k;

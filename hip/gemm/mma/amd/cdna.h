@@ -12,7 +12,8 @@ struct Atom {
 #else
   static constexpr int kReads = 1;
 #endif
-  static constexpr int kK = 64 * kReads, kValues = 4, kRun = 4, kRows = 1, kSumFactor = kRecodesToFnuz ? 4 : 1;
+  static constexpr int kK = 64 * kReads, kValues = 4, kRun = 4, kRows = 1, kAlongRow = 48,
+                       kSumFactor = kRecodesToFnuz ? 4 : 1;
   using Chunk = Vector<i32, 4>;
 
   static BIMETAL_INLINE Point token_source(int lane) { return {lane % 16, lane / 16}; }

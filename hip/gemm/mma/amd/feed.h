@@ -23,7 +23,7 @@ class Feed {
         whole_steps_(lesser<u32>(work.steps, u32(args.k - first_k_) / kTileK)),
         stages_(stages),
         tokens_(args.a, work.batch, work.corner.row, work.size.row),
-        weights_(args.b, work.batch, work.corner.col, work.size.col) {
+        weights_(args.b, work.batch, work.corner.col, work.size.col, args.n) {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) request(i, 0);
   }

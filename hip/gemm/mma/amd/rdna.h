@@ -7,7 +7,7 @@ namespace bimetal {
 
 // Weights are the instruction's first operand, so that a lane's sums lie in one row of the output.
 struct Atom {
-  static constexpr int kReads = 1, kValues = 8, kRows = 1, kSumFactor = 1;
+  static constexpr int kReads = 1, kValues = 8, kRows = 1, kAlongRow = 16, kSumFactor = 1;
   using Chunk = Vector<i32, 4>;
 
 #ifdef __GFX11__
