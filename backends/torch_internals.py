@@ -1,4 +1,4 @@
-"""Every private API of torch that the ops use. Each saves host time, and has a public way round."""
+"""Every private API of torch that the ops and layers use. Each saves host time, and has a public way round."""
 
 import functools
 import math
@@ -37,6 +37,11 @@ increment_versions: Callable[[Sequence[Tensor]], None] = _private(
 is_in_bad_fork: Callable[[], bool] = _private("torch.cuda:_is_in_bad_fork", _cuda_refuses_this_child)
 _empty_on_current_device = _private("torch._C:_dynamo.guards._empty_strided_cuda")
 _TensorGuards = _private("torch._C:_dynamo.guards.TensorGuards")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_KEYWORD_HOOKS = ("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
+# Without these, every module is taken to have hooks, and so nothing is fused.
+_shows_hooks = all(hasattr(torch.nn.Module(), name) for name in (*_HOOKS, *_KEYWORD_HOOKS))
+_global_hooks = [_private(f"torch.nn.modules.module:_global{name}", [None]) for name in _HOOKS]
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
@@ -67,3 +72,28 @@ def likeness_test(*samples: Tensor) -> Callable[..., bool]:
 def graph_pass_base() -> Any:
     """Inductor runs any callable as a pass, but caches only what it compiles with one of this class."""
     return _private("torch._inductor.custom_graph_pass:CustomGraphPass", object)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return not _shows_hooks or bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def has_hooks_on_keywords(module: torch.nn.Module) -> bool:
+    """Other hooks see only its positional arguments."""
+    return not _shows_hooks or bool(module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs)
+
+
+def has_global_hooks() -> bool:
+    return any(map(len, _global_hooks))
+
+
+def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The dictionaries that its attributes are in."""
+    return module._modules, module._parameters, module._buffers, vars(module)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Rises when it is written. A tensor that was made in inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version

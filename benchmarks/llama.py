@@ -1,6 +1,7 @@
 """Tokens per second of a Llama-3-8B-shaped model in bf16 and in 8 bits, all compiled alike.
 
 The decoder layer is compiled once with fullgraph=True, and each step, from embedding to next token, is one CUDA graph.
+The case `generate` is transformers' own, with nothing compiled.
 Every scheme and case has a process of its own. They compile together, and are then timed one at a time.
 """
 
@@ -17,22 +18,24 @@ from typing import Any
 
 from llama_worker import work
 
-OURS, TORCHAO = ["int8", "fp8", "fp8_block"], ["torchao_int8", "torchao_fp8"]
+FLOATS, OURS, TORCHAO = ["bf16", "bf16_fused"], ["int8", "fp8", "fp8_block"], ["torchao_int8", "torchao_fp8"]
 
 
 def case(text: str) -> str:
-    if not re.fullmatch(r"decode:[1-9]\d*|prefill:(?!1$)[1-9]\d*|whole", text):
-        raise argparse.ArgumentTypeError(f"{text!r} must be decode:BATCH, prefill:TOKENS (2 or more) or whole")
+    if not re.fullmatch(r"decode:[1-9]\d*|prefill:(?!1$)[1-9]\d*|generate|whole", text):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} must be decode:BATCH, prefill:TOKENS (2 or more), generate or whole"
+        )
     return text
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    schemes = ["bf16", *OURS, *(TORCHAO if importlib.util.find_spec("torchao") else [])]
-    add("--schemes", nargs="+", choices=["bf16", *OURS, *TORCHAO], default=schemes, help="what the layers are")
-    cases = ["decode:1", "decode:32", "prefill:4096", "whole"]
-    add("--cases", nargs="+", type=case, default=cases, help="'whole' only checks that a model compiles as one graph")
+    schemes = [*FLOATS, *OURS, *(TORCHAO if importlib.util.find_spec("torchao") else [])]
+    add("--schemes", nargs="+", choices=[*FLOATS, *OURS, *TORCHAO], default=schemes, help="what the layers are")
+    cases = ["decode:1", "decode:32", "prefill:4096", "generate", "whole"]
+    add("--cases", nargs="+", type=case, default=cases, help="'generate' is eager; 'whole' only checks for one graph")
     add("--layers", type=int, default=32, help="decoder layers")
     add("--context", type=int, default=512, help="tokens in each sequence's KV cache when decoding")
     add("--steps", type=int, default=32, help="decode steps in a round")
@@ -81,7 +84,8 @@ def run(arguments: argparse.Namespace, settings: dict[str, Any], workers: list[W
     for worker in workers:
         if worker.hear(start + arguments.compile_seconds - time.monotonic()):
             seconds, facts = time.monotonic() - start, worker.facts
-            print(f"{worker.name} compiled by {seconds:.0f} s, {facts['from_eager']:.1%} from eager", flush=True)
+            checked = f", {facts['from_eager']:.1%} from eager" if "from_eager" in facts else ""
+            print(f"{worker.name} ready by {seconds:.0f} s{checked}", flush=True)
             if facts["case"] == "whole":
                 worker.stop()
             else:
@@ -110,7 +114,8 @@ def main() -> int:
     arguments = parse_arguments()
     settings = {name: getattr(arguments, name) for name in ("size", "layers", "context", "steps", "rounds")}
     schemes = sorted(arguments.schemes, key=lambda scheme: scheme != "bf16")
-    jobs = [(scheme, case) for scheme in schemes for case in arguments.cases if case != "whole" or scheme in OURS]
+    only_for = {"whole": OURS, "generate": ["bf16", *OURS]}
+    jobs = [(scheme, case) for scheme in schemes for case in arguments.cases if scheme in only_for.get(case, schemes)]
     # The processes already fill the cores, so a pool of compilers for each would only slow them.
     os.environ.update({"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"} | dict(os.environ))
     workers = [Worker(settings, *job) for job in jobs]

@@ -35,6 +35,26 @@ def _attention(
 transformers.AttentionInterface.register("grouped", _attention)
 
 
+class _Part(torch.nn.Module):
+    """One of several float layers that are one matmul. The first to be called computes them all."""
+
+    def __init__(self, weight: Tensor | None, sizes: list[int], waiting: list[Tensor]) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self.sizes, self.waiting = sizes, waiting
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight is not None:
+            self.waiting.extend(functional.linear(x, self.weight).split(self.sizes, -1))
+        return self.waiting.pop(0)
+
+
+def _join(owner: torch.nn.Module, names: tuple[str, ...]) -> None:
+    weights, waiting = [getattr(owner, name).weight for name in names], []
+    for name in names:
+        setattr(owner, name, _Part(torch.cat(weights) if name == names[0] else None, list(map(len, weights)), waiting))
+
+
 def build_model(size: str, layers: int, vocabulary: int, scheme: str, attention: str, device: torch.device) -> Any:
     config = transformers.LlamaConfig(
         **SIZES[size], num_hidden_layers=layers, vocab_size=vocabulary, max_position_embeddings=8192
@@ -52,8 +72,12 @@ def build_model(size: str, layers: int, vocabulary: int, scheme: str, attention:
             ao.quantize_(model.model, ao.Int8DynamicActivationInt8WeightConfig())
         else:
             ao.quantize_(model.model, ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()))
+    elif scheme == "bf16_fused":
+        for layer in model.model.layers:
+            _join(layer.self_attn, ("q_proj", "k_proj", "v_proj"))
+            _join(layer.mlp, ("gate_proj", "up_proj"))
     elif scheme != "bf16":
-        bimetal.quantize_(model, scheme)
+        bimetal.fuse_(bimetal.quantize_(model, scheme))
     return model
 
 
@@ -72,7 +96,7 @@ class LayerCache:
 
 
 def run_layer(layer: Any, hidden: Tensor, mask: Tensor | None, rotation: Any, cache: LayerCache) -> Tensor:
-    return layer(hidden, attention_mask=mask, position_embeddings=rotation, past_key_values=cache)
+    return layer(hidden, mask, None, cache, position_embeddings=rotation)  # releases differ in their name for the cache
 
 
 class Steps:

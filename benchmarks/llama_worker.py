@@ -20,6 +20,7 @@ import bimetal
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 FEW_LAYERS, FEW_WORDS = 2, 512
+PLAIN_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]  # cuDNN's would plan again for every length
 MOST_FROM_EAGER = 0.25  # fusion changes roundings, which FP8 magnifies; unrelated logits are 1.4 apart
 
 
@@ -64,6 +65,11 @@ def captured(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return replay
 
 
+def figures(seconds: list[float], tokens: int) -> dict[str, Any]:
+    median = statistics.median(seconds)
+    return {"ms": 1e3 * median, "tokens_per_s": tokens / median, "rounds_ms": [1e3 * each for each in seconds]}
+
+
 def measure(job: Namespace, compiled: Callable[..., Tensor]) -> dict[str, Any]:
     steps = make_steps(job, job.layers, VOCABULARIES[job.size])
     steps.step(compiled)
@@ -79,8 +85,18 @@ def measure(job: Namespace, compiled: Callable[..., Tensor]) -> dict[str, Any]:
         seconds.append((time.perf_counter() - start) / count)
     if not logits.isfinite().all():
         raise RuntimeError("the logits are not finite")
-    median = statistics.median(seconds[1:])
-    return {"ms": 1e3 * median, "tokens_per_s": steps.ids.numel() / median, "rounds_ms": [1e3 * s for s in seconds[1:]]}
+    return figures(seconds[1:], steps.ids.numel())
+
+
+def measure_generate(job: Namespace, layers: int, vocabulary: int) -> dict[str, Any]:
+    """Greedy, at batch 1, after a prompt of 16 tokens. The host sets its pace."""
+    model = build_model(job.size, layers, vocabulary, job.scheme, "sdpa", DEVICE)
+    prompt, seconds = torch.randint(vocabulary, (1, 16), device=DEVICE), []
+    for _ in range(1 + job.rounds):
+        start = time.perf_counter()
+        model.generate(prompt, min_new_tokens=job.steps, max_new_tokens=job.steps, do_sample=False).cpu()
+        seconds.append((time.perf_counter() - start) / job.steps)
+    return figures(seconds[1:], 1)
 
 
 def check_whole_model(job: Namespace) -> float:
@@ -100,21 +116,30 @@ def check_whole_model(job: Namespace) -> float:
     return distance(results[1], results[0])
 
 
+def wait_for_turn(pipe: Connection, facts: dict[str, Any]) -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+    pipe.send(facts)
+    pipe.recv()
+
+
 @torch.no_grad()
 def _work(job: Namespace, pipe: Connection) -> dict[str, Any]:
     facts = {module.__name__: str(module.__version__) for module in (bimetal, torch, transformers)}
     facts["device"] = torch.cuda.get_device_name() if ON_GPU else "cpu"
     if job.case == "whole":
         return facts | {"from_eager": check_whole_model(job)}
+    if job.case == "generate":
+        with sdpa_kernel(PLAIN_ATTENTION):
+            measure_generate(job, FEW_LAYERS, FEW_WORDS)
+            wait_for_turn(pipe, facts)
+            return measure_generate(job, job.layers, VOCABULARIES[job.size])
     backends = attention_backends() if ON_GPU and job.case.startswith("prefill") else None
     compiled = torch.compile(run_layer, fullgraph=True, dynamic=False, options=bimetal.compile_options())
-    with sdpa_kernel(backends or [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH], set_priority=True):
+    with sdpa_kernel(backends or PLAIN_ATTENTION, set_priority=True):
         # A shallow model compiles the same layer, and leaves memory for the other processes.
         from_eager = distance(*(make_steps(job, FEW_LAYERS, FEW_WORDS).step(run) for run in (compiled, run_layer)))
-        gc.collect()
-        torch.cuda.empty_cache()
-        pipe.send(facts | {"from_eager": from_eager, "attention": backends and backends[0].name})
-        pipe.recv()
+        wait_for_turn(pipe, facts | {"from_eager": from_eager, "attention": backends and backends[0].name})
         return measure(job, compiled) | {"graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
 
 

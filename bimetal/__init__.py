@@ -8,6 +8,7 @@ from bimetal.checkpoints.load import from_pretrained
 from bimetal.checkpoints.save import save_pretrained
 from bimetal.nn.compiling import compile_options
 from bimetal.nn.convert import quantize_
+from bimetal.nn.fusion.fuse import fuse_, fusions
 from bimetal.ops.aiter.a8w8 import gemm_a8w8_asm
 from bimetal.ops.attention.merge import merge_prefill_decode_output
 from bimetal.ops.attention.rng_state import AttentionBackend, get_rng_offset, populate_rng_state, set_rng_offset
@@ -34,6 +35,8 @@ __all__ = [
     "conv1x1",
     "cudnn_version",
     "from_pretrained",
+    "fuse_",
+    "fusions",
     "gated_gemm",
     "gated_gemm_quantize",
     "gated_quantize",

@@ -14,8 +14,9 @@ from bimetal.checkpoints.fp8 import Fp8
 from bimetal.checkpoints.replacing import CONFIG
 from bimetal.checkpoints.skeleton import build_skeleton, names_in_model, require_transformers
 from bimetal.formats import FLOAT_TYPES
+from bimetal.nn.fusion.fuse import fuse_
 from bimetal.nn.scheme import Scheme
-from bimetal.ops.core.checks import check_dtype
+from bimetal.ops.core.checks import check_dtype, check_flag
 from bimetal.ops.core.refusals import one_of
 
 _Method = CompressedTensors | Fp8 | Scheme  # a Scheme for a checkpoint that is still to be quantized
@@ -30,6 +31,8 @@ def from_pretrained(
     dtype: torch.dtype | None = None,
     revision: str | None = None,
     attn_implementation: str | None = None,
+    fuse: bool = True,
+    fast_accum: bool = False,
 ) -> Any:
     """A transformers model with 8-bit layers, in eval mode. Tensors go to `device` one at a time.
 
@@ -39,9 +42,13 @@ def from_pretrained(
         dtype: Of the activations and all other weights. By default the checkpoint's.
         revision: A branch, tag or commit on the hub.
         attn_implementation: As in transformers.
+        fuse: Whether to call `fuse_` on it.
+        fast_accum: As for `gemm`, in every layer.
     """
     require_transformers("from_pretrained")
     scheme, device = None if scheme is None else Scheme.of(scheme), torch.device(device)
+    check_flag("fuse", fuse)
+    check_flag("fast_accum", fast_accum)
     if dtype is not None:
         check_dtype("dtype", dtype, FLOAT_TYPES)
     source = Source(name_or_path, revision)
@@ -59,13 +66,16 @@ def from_pretrained(
             tensors.rename(names_in_model(model, tensors.unread))
             make_layer = weights.quantize_layer if isinstance(method, Scheme) else weights.read_layer
             for name, layer_scheme in _choose_schemes(model, tensors, method, device).items():
-                model.set_submodule(name, make_layer(tensors, name, model.get_submodule(name), layer_scheme, device))
+                layer = make_layer(tensors, name, model.get_submodule(name), layer_scheme, device)
+                layer.fast_accum = fast_accum
+                model.set_submodule(name, layer)
             weights.read_the_rest(tensors, model, device)
             weights.check_leftovers(tensors, model)
 
     if model.can_generate() and (path := source.find("generation_config.json")):
         model.generation_config = type(model.generation_config).from_dict(read_json(path))
-    return model.to(device).eval()
+    model.to(device).eval()
+    return fuse_(model) if fuse else model
 
 
 @contextmanager

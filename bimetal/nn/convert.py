@@ -16,12 +16,15 @@ def _all_but_lm_head(name: str, layer: torch.nn.Linear) -> bool:
     return name.rpartition(".")[2] != "lm_head"
 
 
-def quantize_(model: _Model, scheme: Scheme | str = "int8", filter: Filter = _all_but_lm_head) -> _Model:
+def quantize_(
+    model: _Model, scheme: Scheme | str = "int8", filter: Filter = _all_but_lm_head, *, fast_accum: bool = False
+) -> _Model:
     """Replaces `torch.nn.Linear` layers with `bimetal.nn.Linear`, one at a time and in place. Returns `model`.
 
     Args:
         scheme: `"int8"`, `"fp8"`, `"fp8_block"` or a `bimetal.nn.Scheme`.
         filter: Given a layer's name and the layer, says whether to replace it. By default all but `lm_head` are.
+        fast_accum: As for `gemm`.
     """
     scheme = Scheme.of(scheme)
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.nn.Linear):
@@ -30,7 +33,7 @@ def quantize_(model: _Model, scheme: Scheme | str = "int8", filter: Filter = _al
     if not callable(filter):
         raise TypeError(f"filter is {type(filter).__name__}; it must be a function of a name and a layer")
     for names in _chosen_layers(model, scheme, filter):
-        layer = Linear.from_float(model.get_submodule(names[0]), scheme)  # type: ignore[arg-type]
+        layer = Linear.from_float(model.get_submodule(names[0]), scheme, fast_accum=fast_accum)  # type: ignore[arg-type]
         for name in names:
             model.set_submodule(name, layer)
     return model

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from bimetal.formats import FLOAT_TYPES
 from bimetal.nn.no_gradient import refusing_backward
+from bimetal.nn.quantized import Quantized
 from bimetal.nn.scheme import Scheme
-from bimetal.ops.core.checks import check_dtype, check_integer, check_tensor
+from bimetal.ops.core.checks import check_dtype, check_flag, check_integer, check_tensor
 from bimetal.ops.core.refusals import one_of, shape_error
 from bimetal.ops.gemm.dense import gemm
+from bimetal.ops.gemm.linear import linear
 from bimetal.ops.quantize.scaled import quantize, quantize_asymmetric
 from bimetal.ops.quantize.zero_point import quantize_with_zero_point
 
@@ -23,6 +25,7 @@ class Linear(torch.nn.Module):
     """
 
     _version = 1  # of the state_dict, which torch records in its metadata
+    fast_accum = False  # as for `gemm`; a layer in an older pickle has none of its own
 
     weight: Tensor
     weight_scale: Tensor
@@ -39,12 +42,14 @@ class Linear(torch.nn.Module):
         dtype: torch.dtype | None = None,
         *,
         scheme: Scheme | str = "int8",
+        fast_accum: bool = False,
     ) -> None:
         super().__init__()
         check_integer("in_features", in_features, 1)
         check_integer("out_features", out_features, 1)
         check_dtype("dtype", dtype or torch.get_default_dtype(), FLOAT_TYPES)
-        self.in_features, self.out_features = in_features, out_features
+        check_flag("fast_accum", fast_accum)
+        self.in_features, self.out_features, self.fast_accum = in_features, out_features, fast_accum
         self.scheme = scheme = Scheme.of(scheme)
 
         def filled(shape: tuple[int, ...], value: int, dtype: torch.dtype | None) -> Tensor:
@@ -60,39 +65,77 @@ class Linear(torch.nn.Module):
         self.register_parameter("bias", torch.nn.Parameter(filled((out_features,), 0, dtype), False) if bias else None)
 
     @classmethod
-    def from_float(cls, layer: torch.nn.Linear, scheme: Scheme | str = "int8") -> "Linear":
+    def from_float(cls, layer: torch.nn.Linear, scheme: Scheme | str = "int8", *, fast_accum: bool = False) -> "Linear":
         """Rounds `layer`'s weight to nearest, on its device. `layer` is left as it is."""
         scheme = Scheme.of(scheme)
         check_convertible("layer", layer, scheme)
-        new = cls(layer.in_features, layer.out_features, False, "meta", layer.weight.dtype, scheme=scheme)
+        new = cls(
+            layer.in_features,
+            layer.out_features,
+            False,
+            "meta",
+            layer.weight.dtype,
+            scheme=scheme,
+            fast_accum=fast_accum,
+        )
         new.weight, new.weight_scale = quantize(layer.weight.detach(), scheme.dtype, scheme.weight_format.granularity)
         if layer.bias is not None:
             new.bias = torch.nn.Parameter(layer.bias.detach().clone(), requires_grad=False)
         return new.train(layer.training)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, scheme = self.weight, self.scheme
-        is_float = isinstance(x, Tensor) and x.dtype in FLOAT_TYPES
-        if not is_float or x.device != weight.device or x.shape[-1:] != weight.shape[1:]:
-            check_tensor("x", x, FLOAT_TYPES, ("the layer", weight))
-            raise shape_error("x", x, f"[..., {self.in_features}]")
+        return self.multiply(x, self.fast_accum)
 
-        scale, zero_point = self.input_scale, self.input_zero_point
+    def multiply(self, x: Tensor | Quantized, fast_accum: bool) -> Tensor:
+        (weight, scale, bias), scheme = self.operands(), self.scheme
+        if isinstance(x, Quantized) or scheme.asymmetric or scheme.inputs == "tensor":
+            x = self.quantized(x)
+            source, zero_point = x.source, x.zero_point
+            result = gemm(
+                x.q, weight, x.scale, scale, bias, out_dtype=x.dtype, a_zero_point=zero_point, fast_accum=fast_accum
+            )
+        else:
+            self._check_input(x, weight)
+            source, input_scale = _needing_gradient(x), self.input_scale if scheme.inputs == "static" else None
+            result = linear(x, weight, scale, bias, input_scale=input_scale, fast_accum=fast_accum)
+        return result if source is None else refusing_backward(result, source)
+
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The weight, its scale and the bias. A module's own lookup of them takes a tenth of a call's host time."""
+        try:
+            return self._buffers["weight"], self._buffers["weight_scale"], self._parameters["bias"]  # type: ignore[return-value]
+        except KeyError:  # a wrapper has moved one
+            return self.weight, self.weight_scale, self.bias
+
+    def quantized(self, x: Tensor | Quantized) -> Quantized:
+        if isinstance(x, Quantized):
+            return x
+        self._check_input(x, self.weight)
+        scheme, scale, zero_point = self.scheme, self.input_scale, self.input_zero_point
         if scale is not None and zero_point is not None:
             q = quantize_with_zero_point(x, scale, zero_point)
         elif scheme.asymmetric:
             q, scale, zero_point = quantize_asymmetric(x)
         else:
             q, scale = quantize(x, scheme.dtype, scheme.inputs if scale is None else "tensor", scale)
-        result = gemm(q, weight, scale, self.weight_scale, self.bias, out_dtype=x.dtype, a_zero_point=zero_point)
-        return refusing_backward(result, x) if x.requires_grad and torch.is_grad_enabled() else result
+        return Quantized(q, scale, zero_point, x.dtype, _needing_gradient(x))
+
+    def _check_input(self, x: Tensor, weight: Tensor) -> None:
+        is_float = isinstance(x, Tensor) and x.dtype in FLOAT_TYPES
+        if not is_float or x.device != weight.device or x.shape[-1:] != (self.in_features,):
+            check_tensor("x", x, FLOAT_TYPES, ("the layer", weight))
+            raise shape_error("x", x, f"[..., {self.in_features}]")
 
     def extra_repr(self) -> str:
         scheme = self.scheme
         return (
-            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"{one_of([scheme.dtype])}, weights={scheme.weights}, inputs={scheme.inputs}"
-        ) + ", asymmetric" * scheme.asymmetric
+            (
+                f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
+                f"{one_of([scheme.dtype])}, weights={scheme.weights}, inputs={scheme.inputs}"
+            )
+            + ", asymmetric" * scheme.asymmetric
+            + ", fast_accum" * bool(self.fast_accum)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """torch cannot unpickle an FP8 tensor, so the weight travels as bytes."""
@@ -123,6 +166,10 @@ class Linear(torch.nn.Module):
         rest[-1].extend(prefix + fault for fault in faults if fault)
         if not any(faults):
             super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _needing_gradient(x: Tensor) -> Tensor | None:
+    return x if x.requires_grad and torch.is_grad_enabled() else None
 
 
 def scale_fault(part: str, tensor: Tensor) -> str | None:

@@ -184,7 +184,7 @@ def write_fp8(model, folder, weights, scale_name, input_scale_name):
 def test_reads_fp8(smollm, tmp_path, weights, inputs, scale_name, input_scale_name):
     write_fp8(smollm, tmp_path, weights, scale_name, input_scale_name)
     simulated = simulate_(copy.deepcopy(smollm), FP8, weights, inputs, input_scale_name and torch.tensor(0.125))
-    assert distance(logits(bimetal.from_pretrained(tmp_path)), logits(simulated)) < 2e-3
+    assert distance(logits(bimetal.from_pretrained(tmp_path, fuse=False)), logits(simulated)) < 2e-3
 
 
 def test_fp8_blocks_mean_what_they_do_to_transformers(tmp_path):
@@ -210,7 +210,7 @@ def test_round_trip_on_a_device(backend, dtype, tmp_path):
     assert {tensor.device for tensor in (*loaded.parameters(), *loaded.buffers())} == {backend.device}
     assert loaded.get_submodule(Q_PROJ).weight.dtype == dtype
     with torch.no_grad():
-        assert_same_bits(*(each(IDS[:, :2].to(backend.device)).logits for each in (loaded, model)))
+        assert_same_bits(*(each(IDS[:, :2].to(backend.device)).logits for each in (loaded, bimetal.fuse_(model))))
 
 
 def test_no_float_weight_is_ever_made(tmp_path, monkeypatch):
@@ -231,9 +231,9 @@ def test_other_architectures(tmp_path, kind):
     model.save_pretrained(tmp_path)
     head = model.get_output_embeddings()
     expected = logits(bimetal.quantize_(model, filter=lambda _, layer: layer is not head))
-    assert_same_bits(logits(bimetal.from_pretrained(tmp_path, scheme="int8")), expected)
+    assert_same_bits(logits(bimetal.from_pretrained(tmp_path, scheme="int8", fuse=False)), expected)
     bimetal.save_pretrained(model, tmp_path)
-    assert_same_bits(logits(bimetal.from_pretrained(tmp_path)), expected)
+    assert_same_bits(logits(bimetal.from_pretrained(tmp_path, fuse=False)), expected)
 
 
 def test_experts_that_stay_in_floats_survive_saving(tmp_path):
@@ -241,7 +241,7 @@ def test_experts_that_stay_in_floats_survive_saving(tmp_path):
     torch.manual_seed(0)
     model = transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=WORDS, num_hidden_layers=1, **sizes))
     bimetal.save_pretrained(bimetal.quantize_(model.eval()), tmp_path)
-    assert_same_bits(logits(bimetal.from_pretrained(tmp_path)), logits(model))
+    assert_same_bits(logits(bimetal.from_pretrained(tmp_path)), logits(bimetal.fuse_(model)))
     assert_agrees_with_their_loader(model, tmp_path)
 
 
@@ -251,7 +251,7 @@ def test_saving_replaces_the_old_model_and_unties_a_quantized_head(tmp_path):
     bimetal.save_pretrained(bimetal.quantize_(model, filter=lambda *_: True), tmp_path, max_shard_size="200KB")
     assert not (tmp_path / "model.safetensors").exists()
     loaded = bimetal.from_pretrained(tmp_path)
-    assert_same_bits(logits(loaded), logits(model))
+    assert_same_bits(logits(loaded), logits(bimetal.fuse_(model)))
     assert_agrees_with_their_loader(loaded, tmp_path)
     bimetal.save_pretrained(loaded, tmp_path)
     assert {file.name for file in tmp_path.glob("[!.]*")} == {

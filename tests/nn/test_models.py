@@ -36,11 +36,13 @@ def test_perplexity_is_that_of_a_simulation(smollm, scheme):
     assert ours == pytest.approx(simulated, rel=0.01)
 
 
+@pytest.mark.parametrize("scheme", ["bf16", "bf16_fused"])
 @torch.no_grad()
-def test_the_benchmarks_steps_give_the_models_own_logits():
+def test_the_benchmarks_steps_give_the_models_own_logits(scheme):
     parts = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "llama_model.py"))
     own, timed = (
-        parts["build_model"]("tiny", 2, 64, "bf16", name, torch.device("cpu")) for name in ("sdpa", "grouped")
+        parts["build_model"]("tiny", 2, 64, *names, torch.device("cpu"))
+        for names in (("bf16", "sdpa"), (scheme, "grouped"))
     )
     prefill, decode = parts["Steps"](timed, 3, 5, 16, 0), parts["Steps"](timed, 3, 1, 16, 5)
     for source, cache in zip(prefill.caches, decode.caches, strict=True):

@@ -171,9 +171,9 @@ def test_quantize_frees_each_weight_before_the_next(monkeypatch):
     model, from_float, alive = small_model(), Linear.from_float, []
     weights = [weakref.ref(layer.weight) for layer in model.body.values()]
 
-    def counting(*arguments):
+    def counting(*arguments, **keywords):
         alive.append(sum(weight() is not None for weight in weights))
-        return from_float(*arguments)
+        return from_float(*arguments, **keywords)
 
     monkeypatch.setattr(Linear, "from_float", counting)
     bimetal.quantize_(model, filter=lambda *_: True)
