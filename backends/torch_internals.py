@@ -51,6 +51,8 @@ def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) ->
         return empty
     strides, index = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape))), device.index
     quick = functools.partial(_empty_on_current_device, tuple(shape), strides, dtype)
+    if torch.cuda.device_count() == 1:  # as each process of a server sees it
+        return quick
     return lambda: quick() if current_device() == index else empty()
 
 

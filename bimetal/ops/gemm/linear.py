@@ -1,5 +1,6 @@
 """The ops that are a layer's whole work: linear and conv1x1."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,8 +37,12 @@ def linear(
     Block scales on the weight give `x` a scale per group of 128, and any others a scale per token. `input_scale`
     fixes `x`'s scale instead. `fast_accum` is as for `gemm`.
     """
-    arguments = x, _plain_weight(weight), weight_scale, bias, input_scale, activation, fast_accum
-    return (_by_ops if needs_dispatcher(x) else _by_plan(*map(type, arguments)))(*arguments)
+    run: Callable[..., Tensor] = _by_ops
+    if not needs_dispatcher(x):
+        run = _by_plan(
+            type(x), type(weight), type(weight_scale), type(bias), type(input_scale), type(activation), type(fast_accum)
+        )
+    return run(x, _plain_weight(weight), weight_scale, bias, input_scale, activation, fast_accum)
 
 
 def _by_ops(

@@ -12,7 +12,8 @@ from bimetal.tiles.loops.wgmma_cost import wgmma_microseconds
 from bimetal.tiles.rounding import round_up
 
 _LARGEST_CLUSTER = 8
-_PREFETCH_BYTES = 3 << 20  # of the weight: what memory can deliver in the gap between two kernels
+# Of the weight: what memory can deliver in the gap between two kernels. Many tokens' loads would queue behind its end.
+_PREFETCH_BYTES, _PREFETCH_BYTES_BEFORE_MANY = 4 << 20, 3 << 20
 
 
 class WgmmaLoop(Loop):
@@ -89,7 +90,8 @@ class WgmmaLoop(Loop):
         if args.has_scale_maps and "a_scale" not in maps:
             args.window_pitch, args.window_swizzle = args.a_scale.stride, 0
         weight_bytes_per_step = min(shape.batch * shape.n * tile.split_k, self.target.processors * tile.n) * tile.k
-        args.prefetch_steps = round(_PREFETCH_BYTES / weight_bytes_per_step)
+        prefetch_bytes = _PREFETCH_BYTES if shape.m <= 64 else _PREFETCH_BYTES_BEFORE_MANY
+        args.prefetch_steps = round(prefetch_bytes / weight_bytes_per_step)
         return {name: follower(gpu, *described) for name, described in maps.items()}
 
     microseconds = wgmma_microseconds
