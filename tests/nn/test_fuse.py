@@ -10,6 +10,7 @@ import pickle
 import weakref
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.nn import functional
@@ -114,7 +115,7 @@ def assert_agree(fused, plain, tolerance=0.004):
 def held_bytes(model):
     steps = [step for module in model.modules() if getattr(module, "_fusion", None) for step in module._fusion.steps]
     owners = [model, *(step.joint for step in steps if hasattr(step, "joint"))]
-    storages = [tensor.untyped_storage() for owner in owners for tensor in owner.state_dict().values()]
+    storages = [tensor.untyped_storage() for owner in owners for tensor in owner.state_dict(keep_vars=True).values()]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
@@ -140,6 +141,19 @@ def test_it_runs_the_fused_ops_and_keeps_its_state(scheme):
     assert held_bytes(fused) == held_bytes(plain) + 4 * 128  # the zeros that stand for b's bias
     assert isinstance(fused.mlp, Mlp)
     assert bimetal.fusions(bimetal.fuse_(fused)) == ALL_OF_A_BLOCK
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8_block"])
+def test_savers_do_not_take_joined_weights_for_tied_ones(scheme, tmp_path):
+    (fused, plain), (other, _) = twins(Block(), scheme), twins(Block(), scheme)
+    safetensors.torch.save_model(fused, tmp_path / "block")
+    safetensors.torch.load_model(other, tmp_path / "block")
+    assert_same_bits(other(tokens(other)), fused(tokens(fused)))
+    state = fused.state_dict()
+    assert len({tensor.untyped_storage().data_ptr() for tensor in state.values()}) == len(plain.state_dict())
+    assert state["mixer.c.weight"].data_ptr() == fused.mixer.c.weight.data_ptr()
+    del fused
+    assert_same_bits(state["mixer.c.weight"], plain.mixer.c.weight)
 
 
 def test_each_part_can_still_be_called():

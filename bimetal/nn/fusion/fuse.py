@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import logging
 import re
 from collections.abc import Callable, Collection
@@ -11,6 +12,7 @@ import torch
 from torch.compiler import is_compiling
 
 from bimetal.nn.fusion.finder import Finder
+from bimetal.nn.fusion.joint import JOINED_PARTS, seeming_whole
 from bimetal.nn.fusion.reading import Reading
 from bimetal.nn.fusion.source import Edits, edited
 from bimetal.nn.fusion.watch import Watch, unfused_class
@@ -92,12 +94,21 @@ class _Fused(torch.nn.Module):
     """A fused module keeps its children and its state. Only its class changes, to a subclass with another forward."""
 
     _fusion: _Fusion | None
+    _shared_layers: Collection[str]
 
     def _apply(self, *arguments: Any, **keywords: Any) -> Any:
         """`to`, `half` and the like give each layer tensors of its own again."""
         super()._apply(*arguments, **keywords)  # type: ignore[no-untyped-call]
         _fuse_again(self)
         return self
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
+        state = super().state_dict(*arguments, **keywords)
+        layers = [name for name, child in self.named_children() if isinstance(child, Linear)]
+        for name, part in itertools.product(set(layers) - set(self._shared_layers), JOINED_PARTS):
+            if (key := f"{keywords.get('prefix', '')}{name}.{part}") in state and not keywords.get("keep_vars"):
+                state[key] = seeming_whole(state[key])
+        return state
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (unfused_class(self),), {**self.__getstate__(), "_fusion": None}  # type: ignore[no-untyped-call]

@@ -11,6 +11,8 @@ from bimetal.formats import GROUP
 from bimetal.nn.fusion.watch import Watch
 from bimetal.nn.linear import Linear
 
+JOINED_PARTS = ("weight", "weight_scale", "bias")
+
 
 def takes_same_input(layers: Sequence[Linear]) -> bool:
     """Whether one quantized input serves them all."""
@@ -59,8 +61,18 @@ def _share(parts: Sequence[Tensor], watch: Watch) -> Tensor:
     return whole
 
 
+def seeming_whole(part: Tensor) -> Tensor:
+    """The same memory, as a storage of its own. Savers take tensors with one storage to be tied, and keep only one."""
+    if type(part) is not Tensor or part.is_meta or not part.is_contiguous():
+        return part
+    storage, start = part.untyped_storage(), int(part.storage_offset()) * part.itemsize
+    if storage.nbytes() <= part.nbytes:
+        return part
+    return part.new_empty(0).set_(storage[start : start + part.nbytes]).view(part.shape)
+
+
 def join(layers: Sequence[Linear], watch: Watch) -> Linear:
-    for layer, part in itertools.product(layers, ("weight", "weight_scale", "bias")):
+    for layer, part in itertools.product(layers, JOINED_PARTS):
         watch.member(layer, part)
     first = layers[0]
     scheme = dataclasses.replace(first.scheme, weights="block" if first.scheme.weights == "block" else "channel")
