@@ -41,7 +41,7 @@ def _builds(name: str, target: Target, input_type: torch.dtype) -> list[_Build]:
         return [_Build(2, 768, 1)]
     if name == "rms_norm_quantize":
         return [_Build(2, 640, 2 if target.is_hopper else 1), _Build(2, 1024, 1)]
-    return [_Build(1, 256, 4), _Build(2, 1024, 1), _Build(4, 896 if target.is_hopper else 768, 1)]
+    return [_Build(1, 256, 4), _Build(2, 1024, 1), _Build(4, 896 if target.is_hopper else 640, 1)]
 
 
 def fused_kernels(name: str, target: Target, _: object) -> list[Kernel]:
