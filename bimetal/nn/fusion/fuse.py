@@ -44,15 +44,8 @@ def fuse_(model: _Model) -> _Model:
     holders = collections.Counter(layer.weight.data_ptr() for layer in layers)
     for module in model.modules():
         if any(isinstance(each, Linear) for each in module.modules()) and not isinstance(module, Linear):
-            children = module.named_children()
-            _fuse(
-                module,
-                {
-                    name
-                    for name, child in children
-                    if isinstance(child, Linear) and holders[child.weight.data_ptr()] > 1
-                },
-            )
+            own = [(name, child) for name, child in module.named_children() if isinstance(child, Linear)]
+            _fuse(module, shared={name for name, layer in own if holders[layer.weight.data_ptr()] > 1})
     counts = collections.Counter(re.sub(r"\.\d+\b", ".*", line) for line in fusions(model))
     _log.info("Fused %s", "".join(f"\n  {count} x {line}" for line, count in counts.items()) or "nothing")
     return model

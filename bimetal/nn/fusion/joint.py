@@ -43,9 +43,8 @@ def _concatenated(parts: Sequence[Tensor]) -> Tensor:
     for part in parts:
         is_next = part.data_ptr() == end and part.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
         if not (is_next and part.is_contiguous()):
-            return torch.cat(
-                [part.detach().view(torch.uint8) if part.itemsize == 1 else part.detach() for part in parts]
-            ).view(first.dtype)
+            bits = torch.uint8 if first.itemsize == 1 else first.dtype
+            return torch.cat([each.detach().view(bits) for each in parts]).view(first.dtype)
         end += part.nbytes
     return first.as_strided((sum(map(len, parts)), *first.shape[1:]), (*first.shape[1:], 1))
 

@@ -31,12 +31,18 @@ class QuantizingNorm:
         return Quantized(q, scale, None, x.dtype, source)
 
 
-class Projections:
+class _JointStep:
     def __init__(self, joint: Linear, layers: Sequence[Linear]) -> None:
-        self.joint, self.layers, self.sizes = joint, layers, [layer.out_features for layer in layers]
+        self.joint, self.layers = joint, layers
 
     def is_fast(self) -> bool:
         return all([layer.fast_accum for layer in self.layers])  # noqa: C419  (a generator would break a trace)
+
+
+class Projections(_JointStep):
+    def __init__(self, joint: Linear, layers: Sequence[Linear]) -> None:
+        super().__init__(joint, layers)
+        self.sizes = [layer.out_features for layer in layers]
 
     def __call__(self, x: Tensor | Quantized) -> list[Tensor]:
         """Each is dense, as the model may rely on. At one token, or under torch.compile, that costs no copy."""
@@ -45,12 +51,12 @@ class Projections:
         return [part.clone() for part in parts] if result.requires_grad else parts  # or none could be changed in place
 
 
-class Gate(Projections):
+class Gate(_JointStep):
     def __init__(self, joint: Linear, layers: Sequence[Linear], activation: str, quantizes: bool) -> None:
         super().__init__(joint, layers)
         self.activation, self.quantizes = activation, quantizes
 
-    def __call__(self, x: Tensor | Quantized) -> Tensor | Quantized:  # type: ignore[override]
+    def __call__(self, x: Tensor | Quantized) -> Tensor | Quantized:
         x, (weight, scale, bias) = self.joint.quantized(x), self.joint.operands()
         operands, fast = (x.q, weight, x.scale, scale, bias), self.is_fast()
         if self.quantizes:

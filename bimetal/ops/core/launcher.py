@@ -50,9 +50,8 @@ class Launcher:
                 scope[f"_struct_{name}"] = field if is_struct else args
                 packing.append(f"_struct_{name}.{'value' if is_struct else name} = {name}")
                 continue
-            word = (
-                f"_words[{(offset + (type(field).data.offset if is_struct else 0)) // ctypes.sizeof(ctypes.c_void_p)}]"
-            )
+            pointer_offset = offset + type(field).data.offset if is_struct else offset
+            word = f"_words[{pointer_offset // ctypes.sizeof(ctypes.c_void_p)}]"
             if name in followers:  # first, so that the next call tries again if it fails
                 scope[f"_follow_{name}"] = followers[name]
                 packing.append(f"if (_at := {name}.data_ptr()) != {word}: _follow_{name}(_at); {word} = _at")
