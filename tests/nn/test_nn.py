@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import warnings
 import weakref
 
 import pytest
@@ -186,6 +187,31 @@ def test_quantize_changes_nothing_if_a_layer_is_refused():
     with pytest.raises(TypeError, match=r"body\.down\.weight's dtype is float64"):
         bimetal.quantize_(model)
     assert type(model.body.up) is torch.nn.Linear
+
+
+def block_with_experts():
+    experts = torch.nn.ParameterDict({"up": torch.randn(3, 64, 64), "router": torch.randn(3, 64)})
+    return torch.nn.ModuleDict({"experts": experts, "out": torch.nn.Linear(64, 61, bias=False)})
+
+
+def test_quantize_names_the_large_weights_that_it_leaves():
+    model = torch.nn.ModuleList([block_with_experts(), block_with_experts()])
+    for name in ("0.out", "1.out"):  # layers that are already converted still count towards the whole
+        with pytest.warns(UserWarning, match="leaves in float") as caught:
+            bimetal.quantize_(model, filter=lambda each, layer, name=name: each == name)
+        (warning,) = caught
+        assert str(warning.message).endswith("float: *.experts.up (ParameterDict, 75% of the model's weights)")
+        assert warning.filename == __file__
+        assert isinstance(model.get_submodule(name), Linear)
+
+
+def test_quantize_is_silent_about_embeddings_lazy_layers_and_what_the_filter_refuses():
+    model = small_model()
+    model.update({"embedding": torch.nn.Embedding(500, 32), "lazy": torch.nn.LazyLinear(8)})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        bimetal.quantize_(model)
+    assert [name for name, layer in model.named_modules() if isinstance(layer, Linear)] == ["body.up", "body.down"]
 
 
 def test_fp8_is_refused_up_front_where_there_is_none(backend):
