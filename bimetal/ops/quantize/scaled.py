@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -121,7 +122,7 @@ def _plan_for(gpu: Gpu | None, x: Tensor, wanted: Format, given: Any) -> Plan[An
     if x.numel() == 0:
         return functools.partial(quantize_nothing, wanted)
     if wanted.granularity == "block" and x.dim() > 2 and x.shape[-2] % GROUP:
-        return functools.partial(_matrix_by_matrix, wanted)
+        return _plan_matrix_by_matrix(x, wanted, given)
     if gpu is None:
         return functools.partial(quantize_on_cpu, wanted)
     size, segment, scales = _as_matrix(x, wanted)
@@ -173,12 +174,20 @@ def quantize_nothing(wanted: Format, x: Tensor, given: Any) -> tuple[Tensor, ...
     return (q, scale, torch.full_like(scale, -128, dtype=torch.int32)) if wanted.has_zero_point else (q, scale)
 
 
-def _matrix_by_matrix(wanted: Format, x: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
+def _matrices(x: Tensor, given: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
+    return zip(x, [None] * len(x) if given is None else given, strict=True)
+
+
+def _plan_matrix_by_matrix(x: Tensor, wanted: Format, given: Tensor | None) -> Plan[tuple[Tensor, Tensor]]:
     """For a stack of matrices whose last blocks are partial, and so cannot be seen as one tall matrix."""
-    pairs = zip(x, [None] * len(x) if given is None else given, strict=True)
-    results = [plan_quantize(matrix, wanted, scale)(matrix, scale) for matrix, scale in pairs]
-    q, scale = (torch.stack(parts) for parts in zip(*results, strict=True))
-    return q, scale if given is None else given
+    plans = [plan_quantize(matrix, wanted, scale) for matrix, scale in _matrices(x, given)]  # they differ in alignment
+
+    def run(x: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
+        results = [plan(*operands) for plan, operands in zip(plans, _matrices(x, given), strict=True)]
+        q, scale = (torch.stack(parts) for parts in zip(*results, strict=True))
+        return q, scale if given is None else given
+
+    return run
 
 
 def quantize_on_cpu(wanted: Format, x: Tensor, given: Any, peak_limit: Tensor | None = None) -> tuple[Tensor, ...]:
