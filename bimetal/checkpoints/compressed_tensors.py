@@ -9,6 +9,7 @@ from bimetal.backends.yaml_files import whole_number
 from bimetal.checkpoints.files import StoredTensors
 from bimetal.formats import GROUP
 from bimetal.nn.scheme import SCHEMES, Scheme
+from bimetal.ops.core.checks import check_choice
 from bimetal.ops.core.refusals import one_of
 
 _VERSION = "0.21.0"  # of the library whose format is written
@@ -102,8 +103,8 @@ def _scheme(group: dict[str, Any]) -> Scheme | None:
 
 
 def _check_format(stored_as: object) -> None:
-    if stored_as is not None and stored_as not in _FORMATS:
-        raise ValueError(f"format is {stored_as!r}; it must be {one_of(map(repr, _FORMATS))}")
+    if stored_as is not None:
+        check_choice("format", stored_as, _FORMATS)
 
 
 class CompressedTensors:

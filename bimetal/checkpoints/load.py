@@ -16,8 +16,7 @@ from bimetal.checkpoints.skeleton import build_skeleton, names_in_model, require
 from bimetal.formats import FLOAT_TYPES
 from bimetal.nn.fusion.fuse import fuse_
 from bimetal.nn.scheme import Scheme
-from bimetal.ops.core.checks import check_dtype, check_flag
-from bimetal.ops.core.refusals import one_of
+from bimetal.ops.core.checks import check_choice, check_dtype, check_flag
 
 _Method = CompressedTensors | Fp8 | Scheme  # a Scheme for a checkpoint that is still to be quantized
 _METHODS: dict[str, type[CompressedTensors | Fp8]] = {"compressed-tensors": CompressedTensors, "fp8": Fp8}
@@ -99,8 +98,8 @@ def _take_method(fields: dict[str, Any], scheme: Scheme | None) -> _Method:
         raise ValueError("it is already quantized; scheme must be None")
     if not isinstance(config, dict):
         raise ValueError(f"quantization_config is {type(config).__name__}; it must be a JSON object")
-    if (method := str(config.get("quant_method"))) not in _METHODS:
-        raise ValueError(f"quant_method is {method!r}; it must be {one_of(map(repr, _METHODS))}")
+    method = str(config.get("quant_method"))
+    check_choice("quant_method", method, _METHODS)
     return _METHODS[method](config)
 
 

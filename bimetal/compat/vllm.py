@@ -17,6 +17,7 @@ from bimetal.ops.quantize.vllm import (
     vllm_rms_norm_quantize,
 )
 from bimetal.ops.quantize.zero_point import quantize_with_zero_point
+from bimetal.tiles.rounding import round_up
 
 __all__ = [
     "cutlass_scaled_mm",
@@ -209,7 +210,7 @@ def _laid_out(scale: Tensor, is_transposed: bool, alignment: int = 0) -> Tensor:
     if not is_transposed:
         return scale
     *batch, rows, groups = scale.shape
-    return scale.new_empty(*batch, groups, rows + -rows % (alignment or 1)).mT[..., :rows, :].copy_(scale)
+    return scale.new_empty(*batch, groups, round_up(rows, alignment or 1)).mT[..., :rows, :].copy_(scale)
 
 
 def rms_norm_per_block_quant(

@@ -6,7 +6,7 @@ import torch
 
 from bimetal.backends.selector import find_gpu
 from bimetal.formats import Format
-from bimetal.ops.core.checks import check_dtype, check_flag
+from bimetal.ops.core.checks import check_choice, check_dtype, check_flag
 from bimetal.ops.core.refusals import one_of
 
 _INPUTS_FOR_WEIGHTS = {
@@ -35,8 +35,7 @@ class Scheme:
     def __post_init__(self) -> None:
         check_dtype("dtype", self.dtype, (torch.int8, torch.float8_e4m3fn))
         check_flag("asymmetric", self.asymmetric)
-        if self.weights not in _INPUTS_FOR_WEIGHTS:
-            raise ValueError(f"weights is {self.weights!r}; it must be {one_of(map(repr, _INPUTS_FOR_WEIGHTS))}")
+        check_choice("weights", self.weights, _INPUTS_FOR_WEIGHTS)
         if self.inputs not in (allowed := _INPUTS_FOR_WEIGHTS[self.weights]):
             needed = one_of(map(repr, allowed))
             raise ValueError(f"inputs is {self.inputs!r}; with {self.weights!r} weights it must be {needed}")

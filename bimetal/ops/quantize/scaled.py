@@ -15,6 +15,7 @@ from bimetal.backends.selector import find_gpu
 from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, GRANULARITIES, GROUP, Format
 from bimetal.ops.core.checks import (
     MAX_EXTENT,
+    check_choice,
     check_dtype,
     check_float32,
     check_fp8_kind,
@@ -31,8 +32,7 @@ from bimetal.tiles.rounding import ceil_div
 
 
 def _scale_shape(x: Tensor, wanted: Format) -> tuple[int, ...]:
-    if wanted.granularity not in GRANULARITIES:
-        raise ValueError(f"granularity is {wanted.granularity!r}; it must be {one_of(map(repr, GRANULARITIES))}")
+    check_choice("granularity", wanted.granularity, GRANULARITIES)
     if x.dim() < 1 + (wanted.granularity == "block"):
         raise shape_error("x", x, "[..., N, K]" if wanted.granularity == "block" else "[..., K]")
     return wanted.scale_shape(x.shape)
