@@ -18,6 +18,8 @@ from bimetal.ops.gemm.dense import gemm
 from bimetal.ops.gemm.gated import gated_gemm, gated_gemm_quantize
 from bimetal.ops.gemm.linear import conv1x1, linear
 from bimetal.ops.gemm.shuffle import shuffle_weight
+from bimetal.ops.moe.grouped import grouped_gemm
+from bimetal.ops.moe.layer import moe
 from bimetal.ops.quantize.fused import gated_quantize, rms_norm_quantize
 from bimetal.ops.quantize.scaled import quantize, quantize_asymmetric
 from bimetal.tiles.config import TileConfig
@@ -43,8 +45,10 @@ __all__ = [
     "gemm",
     "gemm_a8w8_asm",
     "get_rng_offset",
+    "grouped_gemm",
     "linear",
     "merge_prefill_decode_output",
+    "moe",
     "nn",
     "num_segments",
     "num_segments_on_device",

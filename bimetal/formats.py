@@ -54,3 +54,13 @@ def weight_format(weight: Tensor, scale: object, prefers_blocks: bool, shuffle_r
         has_blocks = tuple(scale.shape[-2:]) == blocks and (prefers_blocks or (n != blocks[0] and n != blocks[1]))
         granularity = "block" if has_blocks else "token"
     return Format(weight.dtype, granularity, False, shuffle_rows)
+
+
+def per_expert_shapes(weight: Tensor) -> list[tuple[int, ...]]:
+    return [(len(weight), *[1] * ones) for ones in range(3)]
+
+
+def experts_format(weight: Tensor, scale: object, prefers_blocks: bool) -> Format:
+    """The same for `[E, N, K]`. One scale for each expert is never read as channels or blocks."""
+    is_per_expert = isinstance(scale, Tensor) and tuple(scale.shape) in per_expert_shapes(weight)
+    return weight_format(weight, None if is_per_expert else scale, prefers_blocks)

@@ -15,3 +15,15 @@ candidates:
     tile: {loop: mma, m: 16, n: 256, k: 128, warps_m: 1, warps_n: 8, stages: 1}
   - dtype: gated_gemm_quantize
     tile: {loop: mma, m: 48, n: 256, k: 128, warps_m: 1, warps_n: 8, stages: 1}
+  - schedule: grouped
+    tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 2}
+  - schedule: grouped
+    tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 2}
+  - schedule: grouped
+    tile: {loop: mma, m: 128, n: 64, k: 128, warps_m: 4, warps_n: 2, stages: 2}
+  - schedule: grouped
+    dtype: gated_gemm_quantize
+    tile: {loop: mma, m: 16, n: 256, k: 128, warps_m: 1, warps_n: 8, stages: 1}
+  - schedule: grouped
+    dtype: gated_gemm_quantize
+    tile: {loop: mma, m: 48, n: 256, k: 128, warps_m: 1, warps_n: 8, stages: 1}

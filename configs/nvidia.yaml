@@ -15,3 +15,12 @@ candidates:
     tile: {loop: mma, m: 32, n: 256, k: 128, warps_m: 1, warps_n: 8, stages: 2}
   - dtype: gated_gemm_quantize
     tile: {loop: mma, m: 64, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 2}
+  - schedule: grouped
+    tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 4}
+  - schedule: grouped
+    tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 3}
+  - schedule: grouped
+    tile: {loop: mma, m: 128, n: 128, k: 128, warps_m: 2, warps_n: 4, stages: 2}
+  - schedule: grouped
+    dtype: gated_gemm_quantize
+    tile: {loop: mma, m: 32, n: 256, k: 128, warps_m: 1, warps_n: 8, stages: 2}

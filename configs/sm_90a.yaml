@@ -69,6 +69,40 @@ candidates:
     tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 4, warps_n: 2, stages: 4, store_buffers: 1}
   - dtype: gated_gemm_quantize
     tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 4, warps_n: 2, stages: 4, cluster_m: 2, store_buffers: 1}
+  - schedule: grouped
+    tile: {loop: wgmma, m: 16, n: 32, k: 256, warps_m: 4, warps_n: 1, stages: 8}
+  - schedule: grouped
+    tile: {loop: wgmma, m: 16, n: 64, k: 512, warps_m: 4, warps_n: 1, stages: 5}
+  - schedule: grouped
+    tile: {loop: wgmma, m: 16, n: 128, k: 256, warps_m: 4, warps_n: 2, stages: 6}
+  - schedule: grouped
+    tile: {loop: wgmma, m: 64, n: 128, k: 256, warps_m: 4, warps_n: 1, stages: 4, store_buffers: 2}
+  - schedule: grouped
+    tile: {loop: wgmma, m: 64, n: 256, k: 128, warps_m: 4, warps_n: 2, stages: 5, store_buffers: 1}
+  - schedule: grouped
+    dtype: [fp8, fp8_block]
+    tile: {loop: wgmma, m: 128, n: 128, k: 128, warps_m: 8, warps_n: 1, stages: 6, store_buffers: 1}
+  - schedule: grouped
+    dtype: [int8, fp8_fast]
+    tile: {loop: wgmma, m: 128, n: 128, k: 128, warps_m: 4, warps_n: 1, stages: 6, teams: 2, store_buffers: 1}
+  - schedule: grouped
+    dtype: [fp8, fp8_block]
+    tile: {loop: wgmma, m: 128, n: 192, k: 128, warps_m: 8, warps_n: 1, stages: 4, store_buffers: 2}
+  - schedule: grouped
+    dtype: [int8, fp8_fast]
+    tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 8, warps_n: 1, stages: 4, store_buffers: 2}
+  - schedule: grouped
+    dtype: [int8, fp8_fast]
+    tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 8, warps_n: 1, stages: 4, cluster_m: 2, store_buffers: 2, band: 4}
+  - schedule: grouped
+    dtype: gated_gemm_quantize
+    tile: {loop: wgmma, m: 16, n: 256, k: 128, warps_m: 4, warps_n: 2, stages: 6}
+  - schedule: grouped
+    dtype: gated_gemm_quantize
+    tile: {loop: wgmma, m: 64, n: 256, k: 128, warps_m: 4, warps_n: 2, stages: 5, store_buffers: 1}
+  - schedule: grouped
+    dtype: gated_gemm_quantize
+    tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 4, warps_n: 2, stages: 4, store_buffers: 1}
 # Where `bimetal tune --min-gain 5` beats the cost model on an H100, on Llama 8B's weights, fused or not.
 rows:
   # tuned fp8_block 512x1024x4096 on 132 processors: 7.55 us, untuned 7.98

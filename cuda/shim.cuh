@@ -28,12 +28,22 @@ BIMETAL_INLINE void start_copy_to_shared(float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
+// 16 bytes, to a shared address.
+BIMETAL_INLINE void start_chunk_to_shared(u32 to, const u8* from) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+// Reads only `bytes`, and fills the rest with zeros.
+BIMETAL_INLINE void start_partial_chunk_to_shared(u32 to, const u8* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
 // Blocks with adjacent ids already share the one L2 cache.
 BIMETAL_INLINE int block_in_cache_order(int /*blocks*/) { return blockIdx.x; }
 
 BIMETAL_INLINE void release_to_device() { __threadfence(); }
 BIMETAL_INLINE void acquire_from_device() { __threadfence(); }
 BIMETAL_INLINE u32 increment_on_device(u32* counter) { return atomicAdd(counter, 1); }
+BIMETAL_INLINE u32 increment_in_block(u32* counter) { return atomicAdd_block(counter, 1); }
 
 // Programmatic dependent launch. A kernel may start while the one before it runs, so it must not read or write
 // global memory before await_previous_kernel(), and every block must call that.

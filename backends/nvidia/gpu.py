@@ -147,7 +147,13 @@ class NvidiaGpu(Gpu):
         return launch
 
     def tensor_map_encoder(
-        self, element_bytes: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int], swizzle: int
+        self,
+        element_bytes: int,
+        sizes: Sequence[int],
+        byte_strides: Sequence[int],
+        box: Sequence[int],
+        swizzle: int,
+        lead_bytes: int = 0,
     ) -> Callable[[int], bytes]:
         """A function from a tensor's address to its description for the copy engine. Dimensions run innermost first."""
         arguments = (
@@ -163,7 +169,9 @@ class NvidiaGpu(Gpu):
         element = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}")
 
         def encode(address: int) -> bytes:
-            tensor_map = self._call_here("cuTensorMapEncodeTiled", element, len(sizes), address, *arguments)
+            tensor_map = self._call_here(
+                "cuTensorMapEncodeTiled", element, len(sizes), address - lead_bytes, *arguments
+            )
             return ctypes.string_at(tensor_map.getPtr(), _TENSOR_MAP_BYTES)
 
         return encode

@@ -13,9 +13,11 @@ from bimetal.formats import Format
 
 LOOPS = ("wgmma", "mma")
 MODES = ("int8", "fp8", "fp8_fast", "fp8_block")
+SCHEDULES = ("dense", "grouped")
 QUANTIZING = "gated_gemm_quantize"  # what a yaml row calls fp8_block with that op's epilogue, which needs wider tiles
 
 Gating = Literal["gated", "quantized"]  # see hip/gemm/epilogue
+Grouping = Literal["dense", "grouped", "gathered"]  # see hip/gemm/args.h
 Summation = Literal["plain", "zero_point", "promoted", "block"]
 
 _RANGES = {"m": (16, 256), "n": (16, 256), "k": (64, 1024), "warps_m": (1, 8), "warps_n": (1, 8), "stages": (1, 32)}
@@ -24,10 +26,10 @@ _RANGES |= {"split_k": (1, 32), "band": (1, 1024)}
 
 
 class Shape(NamedTuple):
-    m: int
+    m: int  # if grouped, of all the groups together
     n: int  # rows of the weight
     k: int
-    batch: int = 1
+    batch: int = 1  # or groups
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Variant:
     summation: Summation = "plain"
     shuffle_rows: int = 0  # R of a weight in shuffle_weight's (R, 16) layout
     gating: Gating | None = None
+    grouping: Grouping = "dense"
 
     @classmethod
     def of_mode(cls, mode: str, fp8: torch.dtype = torch.float8_e4m3fn) -> "Variant":
@@ -64,6 +67,11 @@ class Variant:
     def listed_as(self) -> str:
         """The `dtype` of the yaml rows that serve it."""
         return QUANTIZING if self.gating == "quantized" else self.mode
+
+    @property
+    def schedule(self) -> str:
+        """The `schedule` of the yaml rows that serve it."""
+        return "dense" if self.grouping == "dense" else "grouped"
 
     def summation_on(self, target: Target) -> Summation:
         # AMD's matrix units already sum in full fp32.

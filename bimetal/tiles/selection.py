@@ -11,6 +11,7 @@ from typing import TypeVar
 from bimetal.backends.targets import Target
 from bimetal.tiles.config import Shape, TileConfig, Variant
 from bimetal.tiles.costs import Costs
+from bimetal.tiles.groups import grouped_microseconds
 from bimetal.tiles.loops import LOOPS, build_loop
 from bimetal.tiles.loops.loop import Loop
 from bimetal.tiles.rounding import ceil_div
@@ -45,7 +46,8 @@ def default_loop(target: Target) -> str:
 
 def _usable(entries: Sequence[_Entry], variant: Variant, target: Target) -> Iterator[tuple[_Entry, Loop]]:
     for entry in entries:
-        if variant.listed_as in entry.modes and not (build := build_loop(entry.tile, variant, target)).fault:
+        serves = entry.schedule == variant.schedule and variant.listed_as in entry.modes
+        if serves and not (build := build_loop(entry.tile, variant, target)).fault:
             yield entry, build
 
 
@@ -81,14 +83,22 @@ def with_split(build: Loop, split_k: int) -> Loop:
     return dataclasses.replace(build, tile=dataclasses.replace(build.tile, split_k=split_k))
 
 
+def _microseconds(build: Loop, shape: Shape, split_k: int, costs: Costs) -> float:
+    return (grouped_microseconds if build.is_grouped else type(build).microseconds)(build, shape, split_k, costs)
+
+
 def _fastest(builds: Sequence[Loop], shape: Shape, costs: Costs) -> tuple[float, Loop, int]:
-    options = ((build.microseconds(shape, k, costs), build, k) for build in builds for k in useful_splits(build, shape))
+    options = (
+        (_microseconds(build, shape, k, costs), build, k) for build in builds for k in useful_splits(build, shape)
+    )
     return min(options, key=lambda option: option[0])
 
 
 @functools.lru_cache(maxsize=1024)
 def _shortlist(n: int, k: int, batch: int, variant: Variant, target: Target, loop: str) -> tuple[Loop, ...]:
     builds, costs = list(candidate_builds(variant, target, loop)), costs_for(target.name, loop)
+    if variant.schedule == "grouped":
+        return tuple(builds)  # they are few
     shapes = [Shape(m, n, k, batch) for m in _SAMPLE_TOKENS]
     times = {build: [_fastest([build], shape, costs)[0] for shape in shapes] for build in builds}
     best = list(map(min, zip(*times.values(), strict=True)))

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from bimetal.backends.errors import BackendError
 from bimetal.backends.jit.sources import PACKAGE_ROOT
 from bimetal.backends.targets import AMD_RELATIVES, Target, find_target
 from bimetal.backends.yaml_files import FileError, Section, check_keys, read_yaml, sections, whole_number
-from bimetal.tiles.config import MODES, QUANTIZING, Shape, TileConfig, Variant
+from bimetal.tiles.config import MODES, QUANTIZING, SCHEDULES, Shape, TileConfig, Variant
 from bimetal.tiles.costs import RATES, Costs, read_constants, read_section
 from bimetal.tiles.loops import LOOPS, build_loop
 
@@ -28,6 +28,7 @@ class Candidate:
 
     tile: TileConfig
     modes: tuple[str, ...]
+    schedule: str
     place: str
 
 
@@ -83,14 +84,17 @@ def _architecture(name: Any) -> str:
 def _candidate(section: Section, architectures: tuple[str, ...]) -> Candidate:
     """A tile must fit every chip that its file names outright. Under a pattern it is skipped where it does not."""
     modes = _modes(section)
+    if (schedule := section.get("schedule", "dense")) not in SCHEDULES:
+        raise ValueError(f"schedule is {schedule!r}; it must be one of {', '.join(SCHEDULES)}")
+    variants = {mode: replace(Variant.of_mode(mode), grouping=schedule) for mode in modes}
     with (section["tile"] if isinstance(section["tile"], Section) else section).blamed():
         tile = TileConfig.parse(section["tile"])
         for target in (find_target(name) for name in architectures if "*" not in name):
-            faults = {mode: build_loop(tile, Variant.of_mode(mode), target).fault for mode in modes}
+            faults = {mode: build_loop(tile, variant, target).fault for mode, variant in variants.items()}
             if (any if "dtype" in section else all)(faults.values()):
                 mode = next(mode for mode in modes if faults[mode])
                 raise ValueError(f"this tile cannot run {mode} on {target.name}: {faults[mode]}")
-    return Candidate(tile, modes, section.place)
+    return Candidate(tile, modes, schedule, section.place)
 
 
 def read_table(path: Path) -> Table:
@@ -107,17 +111,15 @@ def read_table(path: Path) -> Table:
     candidates = []
     for section in sections(document, "candidates"):
         with section.blamed():
-            check_keys(section, ("dtype", "tile"), ("tile",))
+            check_keys(section, ("dtype", "schedule", "tile"), ("tile",))
             candidates.append(_candidate(section, architectures))
     rows: dict[object, Row] = {}
     for section in sections(document, "rows"):
         with section.blamed():
-            check_keys(section, ("dtype", *_CONDITIONS, "tile"), ("tile",))
+            check_keys(section, ("dtype", "schedule", *_CONDITIONS, "tile"), ("tile",))
             candidate = _candidate(section, architectures)
-            row = Row(
-                candidate.tile, candidate.modes, section.place, tuple(_range(section, key) for key in _CONDITIONS)
-            )
-            if (first := rows.setdefault((frozenset(row.modes), row.ranges), row)).tile != row.tile:
+            row = Row(**vars(candidate), ranges=tuple(_range(section, key) for key in _CONDITIONS))
+            if (first := rows.setdefault((frozenset(row.modes), row.schedule, row.ranges), row)).tile != row.tile:
                 raise ValueError(f"this row has the conditions of the one at {first.place}, but another tile")
     return Table(path, architectures, rates, costs, tuple(candidates), tuple(rows.values()))
 

@@ -10,13 +10,9 @@ struct Copier {
   static_assert(kStages >= 2, "one stage is read while the others fill");
   static constexpr int kStepsAhead = kStages - 1;
 
-  BIMETAL_INLINE void start(u8* to, const u8* from) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
-  }
-  // Reads only `bytes`, and fills the rest with zeros.
+  BIMETAL_INLINE void start(u8* to, const u8* from) { start_chunk_to_shared(shared_address(to), from); }
   BIMETAL_INLINE void start_partial(u8* to, const u8* from, int bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
-                 : "memory");
+    start_partial_chunk_to_shared(shared_address(to), from, bytes);
   }
 
   static BIMETAL_INLINE void end_step() { asm volatile("cp.async.commit_group;" ::: "memory"); }

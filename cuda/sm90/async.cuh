@@ -51,6 +51,15 @@ class Barrier {
                  : "memory");
   }
 
+  // The thread goes on, and the barrier does the waiting for its copies to shared memory. It must still arrive.
+  BIMETAL_INLINE void expect_own_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // The same with the arrival, for a thread that wrote nothing by any other way.
+  BIMETAL_INLINE void arrive_with_own_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
   // Waits for the end of a phase with this parity. A new barrier counts as having ended an odd one. The long time
   // limit lets the warp sleep, where it would spin and take issue slots and power from those that multiply.
   BIMETAL_INLINE void await(u32 parity) {

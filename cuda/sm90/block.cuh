@@ -4,6 +4,7 @@
 
 #include "cuda/sm90/scales.cuh"
 #include "hip/gemm/epilogue/chosen.h"
+#include "hip/gemm/schedule/chosen.h"
 
 namespace bimetal {
 
@@ -53,10 +54,11 @@ BIMETAL_INLINE u32 cluster_member() { return kMulticast > 1 ? rank_in_cluster() 
 // Visits the `first` of this block's tiles and `every` so many after it. A split launch has one tile for each block.
 template <class Visit>
 BIMETAL_INLINE void for_own_work(const GemmArgs& args, int first, int every, Visit visit) {
+  if (Schedule::kReadsMemory) await_previous_kernel();
   const int clusters = gridDim.x / kMulticast;
 #pragma unroll 1
-  for (int index = blockIdx.x / kMulticast + first * clusters; index < args.work_count; index += every * clusters)
-    visit(find_work(args, index, cluster_member()));
+  for (int index = blockIdx.x / kMulticast + first * clusters; index < Schedule::count(args); index += every * clusters)
+    visit(Schedule::find(args, index, cluster_member()));
 }
 
 // Called by each warp that read a stage. Under multicast every block's copy warp writes into it, so all are told.

@@ -1,7 +1,7 @@
 // The warps that feed a Hopper block: one thread drives the copy engine, and three warps bring what it cannot.
 #pragma once
 
-#include "cuda/sm90/block.cuh"
+#include "cuda/sm90/gather.cuh"
 
 namespace bimetal {
 
@@ -72,8 +72,10 @@ struct StripBoxes {
   }
 };
 
+// No map knows where a group ends, so its last tile loads the next group's first rows too, and drops their results.
 BIMETAL_INLINE Boxes<kTileM, kClusterN, 0> token_boxes(const GemmArgs& args, const Work& work) {
-  return {args.a_maps, args.a, work.batch, work.corner.row, work.size.row};
+  const int rows = kGathers ? 0 : kIsGrouped ? lesser(args.m, kTileM) : work.size.row;
+  return {args.a_maps, args.a, work.batch, work.corner.row, rows};
 }
 BIMETAL_INLINE auto weight_boxes(const GemmArgs& args, const Work& work) {
   if constexpr (kIsGated) {
@@ -83,20 +85,25 @@ BIMETAL_INLINE auto weight_boxes(const GemmArgs& args, const Work& work) {
   }
 }
 
-// Keeps memory busy between the previous kernel's last load and this one's first. That kernel may still be writing
-// the weight, but asking L2 for it is safe even so, since L2 is coherent.
-BIMETAL_INLINE void prefetch_operands(const GemmArgs& args) {
-  const Work work = find_work(args, blockIdx.x / kMulticast, cluster_member());
-  const auto tokens = token_boxes(args, work);
-  const auto weights = weight_boxes(args, work);
-  if (tokens.is_empty() || weights.is_empty()) return;
-  prefetch_tensor_map(weights.map);
-  prefetch_tensor_map(tokens.map);
+BIMETAL_INLINE void prefetch_maps(const GemmArgs& args, const TensorMap& tokens, const TensorMap& weights) {
+  prefetch_tensor_map(weights);
+  if (!kGathers) prefetch_tensor_map(tokens);
   if (kHasBlockScales && args.has_scale_maps) {
     if (args.window_swizzle) prefetch_tensor_map(args.a_scale_map);
     prefetch_tensor_map(args.b_scale_map);
   }
   if (kStoreBuffers > 0 && args.has_out_map) prefetch_tensor_map(args.out_map);
+}
+
+// Keeps memory busy between the previous kernel's last load and this one's first. That kernel may still be writing
+// the weight, but asking L2 for it is safe even so, since L2 is coherent.
+BIMETAL_INLINE void prefetch_operands(const GemmArgs& args) {
+  if (Schedule::kReadsMemory) return prefetch_maps(args, args.a_maps.whole, args.b_maps.whole);
+  const Work work = Schedule::find(args, blockIdx.x / kMulticast, cluster_member());
+  const auto tokens = token_boxes(args, work);
+  const auto weights = weight_boxes(args, work);
+  if (tokens.is_empty() || weights.is_empty()) return;
+  prefetch_maps(args, tokens.map, weights.map);
   if (work.corner.row >= kTileM * kClusterM) return;
   const int first = work.first_step * kTileK;
   const int end = lesser(first + lesser(work.steps, args.prefetch_steps) * kTileK, args.k);
@@ -123,8 +130,8 @@ BIMETAL_INLINE void feed_operands(const GemmArgs& args, BlockMemory& shared) {
 #pragma unroll
       for (int group = 0; group < kGroupsPerStep; ++group) {
         const int k = (work.first_step + step) * kTileK + group * kSwizzleBytes;
-        weights.load(shared.weights[stage.slot][group], k, filled, /*read_once=*/args.m <= kTileM);
-        tokens.load(shared.tokens[stage.slot][group], k, filled);
+        weights.load(shared.weights[stage.slot][group], k, filled, /*read_once=*/!work.shares_weights);
+        if (!kGathers) tokens.load(shared.tokens[stage.slot][group], k, filled);
       }
       const int wanted_group = lesser((work.first_step + step) * kGroupsPerStep + kWindowLead, last_group);
       if (kHasBlockScales && args.has_scale_maps && wanted_group >= next_window) {
@@ -139,9 +146,9 @@ BIMETAL_INLINE void feed_operands(const GemmArgs& args, BlockMemory& shared) {
 }
 
 BIMETAL_INLINE void feed_scales(const GemmArgs& args, BlockMemory& shared, int warp) {
-  const int thread = warp * kWarpSize + lane_index();
+  int thread = warp * kWarpSize + lane_index();
   const auto publish = [](Barrier& filled) {
-    await_copies_to_shared();
+    kGathers ? filled.expect_own_copies() : await_copies_to_shared();  // waiting would hold up the tokens
     filled.arrive();
   };
   Ring<kStages>::Cursor stage;
@@ -150,13 +157,17 @@ BIMETAL_INLINE void feed_scales(const GemmArgs& args, BlockMemory& shared, int w
 
   for_own_work(args, 0, 1, [&](const Work& work) {
     await_previous_kernel();
+    const int first = work.first_step * kGroupsPerStep, end = first + work.steps * kGroupsPerStep;
     if (kHasBlockScales && !args.has_scale_maps) {
-      const int first = work.first_step * kGroupsPerStep, end = first + work.steps * kGroupsPerStep;
       for (int group = first - groups_before(work); group < end; group += kWindowGroups, window.advance()) {
         shared.window_ring.await_emptied(window);
         shared.windows[window.slot].load_elements(args, work, group, end - group, thread);
         publish(shared.window_ring.filled[window.slot]);
+        if constexpr (kGathers)  // in turns, since no window is emptied until its tokens have come
+          gather_tokens(args, shared, work, greater(group, first), lesser(group + kWindowGroups, end), thread, stage);
       }
+    } else if constexpr (kGathers) {
+      gather_tokens(args, shared, work, first, end, thread, stage);
     }
     WeightSums<kScaleThreads> weight_sums;
     if constexpr (kHasZeroPoint) {
@@ -174,6 +185,7 @@ BIMETAL_INLINE void feed_scales(const GemmArgs& args, BlockMemory& shared, int w
     publish(shared.coefficient_ring.filled[slot.slot]);
     slot.advance();
   });
+  if (kGathers) await_copies_to_shared();  // they may not outlive their thread
 }
 
 }  // namespace bimetal

@@ -1,7 +1,8 @@
 // Hopper's Pipeline: TMA and wgmma, in persistent blocks whose warps have one job each.
 //
 //   one copy warp        has the copy engine fill the rings of stages and block scales, running ahead across tiles
-//   three scale warps    bring each tile's coefficients to shared memory, and block scales that the engine cannot
+//   three scale warps    bring each tile's coefficients to shared memory, and what the engine cannot: some block
+//                        scales, and gathered tokens
 //   one or two teams     multiply and run the epilogue. Two take turns at the matrix units, on separate tiles, so
 //                        that one's epilogue hides behind the other's K loop
 //
@@ -27,7 +28,8 @@ class Pipeline {
     if (warp_ == kConsumerWarps) {
       if (elect_one()) prefetch_operands(args);
     } else if (warp_ == 0 && elect_one()) {
-      shared.stage_ring.init(1, (kTileWarps + (kHasZeroPoint ? kScaleWarps : 0)) * kMulticast);
+      shared.stage_ring.init(1 + (kGathers ? kScaleThreads : 0),
+                             (kTileWarps + (kHasZeroPoint ? kScaleWarps : 0)) * kMulticast);
       Barrier::publish_inits();
     } else if (warp_ == 1 && elect_one()) {
       shared.coefficient_ring.init(kScaleThreads, kTileThreads);

@@ -18,8 +18,8 @@ class TileStore {
     });
     order_before_copy_engine();
     __syncwarp();
-    const Point corner = work.corner + patch.corner;
-    if (elect_one()) store_box(args.out_map, {corner.col, corner.row, work.batch}, box);
+    const BoxCorner corner = place(work, patch.corner);
+    if (elect_one()) store_box(args.out_map, corner, box);
   }
 
   // Shared memory must outlive the copy engine's reads.
@@ -28,6 +28,14 @@ class TileStore {
   }
 
  private:
+  // A box must stop at the end of its group. So a grouped output's map has, for each row z, a matrix of the 16 rows
+  // before z. A box that starts y rows into that matrix loses its last y.
+  static BIMETAL_INLINE BoxCorner place(const Work& work, Point in_tile) {
+    const Point at = work.corner + in_tile;
+    const int rows = lesser(work.size.row - in_tile.row, 16);
+    return kIsGrouped ? BoxCorner{at.col, 16 - rows, at.row + rows} : BoxCorner{at.col, at.row, work.batch};
+  }
+
   // Lays a patch out as the copy engine's swizzle for rows of this length does.
   template <class T>
   static BIMETAL_INLINE void write_box(u8* box, const float* values) {

@@ -124,4 +124,14 @@ BIMETAL_INLINE void visit_type(DType dtype, Visit visit) {
   visit_byte_type(dtype, visit);
 }
 
+BIMETAL_INLINE float element_of(const Coefficients& from, i64 row, i64 group) {
+  float value = from.value;
+  if (from.data) {
+    const i64 offset = row * from.stride + group * from.group_stride;
+    visit_float_type(from.dtype,
+                     [&](auto type) { value = to_float(static_cast<const decltype(type)*>(from.data)[offset]); });
+  }
+  return value;
+}
+
 }  // namespace bimetal

@@ -13,6 +13,22 @@ enum class Summation : i32 {
   kBlock,      // the same, times that block's scales
 };
 
+// Which rows meet which matrix of the weight.
+enum class Grouping : i32 {
+  kDense,     // all of a batch's
+  kGrouped,   // runs of rows, whose lengths only the device knows, take a matrix each
+  kGathered,  // the same, and each row of the output names its row of `a`
+};
+
+// Adjacent rows of tiles in one group. A launch's table has a copy for each of those rows, after a first entry whose
+// `first_tile` is how many follow.
+struct alignas(16) Band {
+  i32 group;
+  i32 first_row;
+  i32 end_row;
+  i32 first_tile;  // the rows of tiles above it
+};
+
 // Strides count elements, and the elements of a row are adjacent.
 struct Matrix {
   void* data;
@@ -41,7 +57,7 @@ struct GemmArgs {
   i32 m;
   i32 n;  // of the output, so half of a gated weight's
   i32 k;
-  i32 work_count;  // batches x clusters of tiles x slices of K
+  i32 work_count;  // batches x clusters of tiles x slices of K; if grouped, that of one row of clusters
   Divisor split_k;
   Divisor batch_clusters;
   Divisor band_clusters;
@@ -70,6 +86,8 @@ struct GemmArgs {
   void* partial_sums;   // split-K without clusters
   u32* arrivals;        // one counter per tile, zero between launches
   float* group_scales;  // of an output that is quantized, [batch, m, n / 128]
+  const Band* bands;    // if grouped
+  const i32* sources;   // if gathered
 };
 
 }  // namespace bimetal

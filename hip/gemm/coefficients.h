@@ -1,7 +1,7 @@
 // A tile's scales, bias and zero points, as fp32 in shared memory whatever their type and strides were.
 #pragma once
 
-#include "hip/gemm/schedule/dense.h"
+#include "hip/gemm/schedule/work.h"
 
 namespace bimetal {
 

@@ -15,6 +15,9 @@ enum class Ending { kPlain, kActivated, kQuantized, kGeneral };
 constexpr Ending kEnding = Ending::BIMETAL_EPILOGUE;
 constexpr bool kHasEveryOption = kEnding == Ending::kGeneral, kQuantizes = kEnding == Ending::kQuantized;
 
+constexpr bool kIsGrouped = Grouping::BIMETAL_GROUPING != Grouping::kDense,
+               kGathers = Grouping::BIMETAL_GROUPING == Grouping::kGathered;
+
 constexpr int kShuffleRows = BIMETAL_SHUFFLE_ROWS;  // R of a weight in shuffle_weight's (R, 16) layout, else 0
 
 // A tile's rows are tokens and its columns are weight rows. One K step takes kTileK bytes of each.
@@ -54,7 +57,8 @@ using OperandFloat8 = Float8<kOperandType == DType::kFloat8E4m3fnuz>;
 
 static_assert(!kHasBlockScales || kTileK % kScaleGroup == 0, "a K step must hold whole scale groups");
 static_assert(!kHasBlockScales || kPromotionK == kScaleGroup, "each promotion applies one group's scales");
-static_assert(!kIsGated || (!kHasZeroPoint && kShuffleRows == 0));
+static_assert(!(kIsGated || kIsGrouped) || (!kHasZeroPoint && kShuffleRows == 0));
+static_assert(!kIsGrouped || kClusterN == 1);
 static_assert(!kHasZeroPoint || kShuffleRows == 0, "weight rows are summed in their plain layout");
 
 }  // namespace bimetal

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hip/gemm/epilogue/chosen.h"
+#include "hip/gemm/schedule/chosen.h"
 #include "hip/gemm/split_k.h"
 
 namespace bimetal {
@@ -16,6 +17,11 @@ struct Contract {
   using Sums = Accumulators<Layout>;
   template <class T>
   static __device__ T& a();  // any value of that type
+
+  // A Schedule numbers a launch's work. If kReadsMemory, the previous kernel must be awaited before it is asked.
+  BIMETAL_GIVES(const bool, Schedule::kReadsMemory);
+  BIMETAL_GIVES(int, Schedule::count(a<const GemmArgs>()));  // the grid may have more blocks, or fewer
+  BIMETAL_GIVES(Work, Schedule::find(a<const GemmArgs>(), /*index=*/0, /*member of the cluster=*/0));
 
   // A Layout maps registers to the tile. It cuts a warp's share into kPatches of 16 rows by kPatchCols, and a thread
   // holds kValues of each. They come in runs of kRun that are adjacent in the output, taking turns among kRows rows.

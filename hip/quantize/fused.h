@@ -5,8 +5,8 @@
 //   factor(total)              where `total` is the sum over the row of each thread's `squares`
 #pragma once
 
+#include "hip/core/run.h"
 #include "hip/quantize/args.h"
-#include "hip/quantize/run.h"
 
 namespace bimetal {
 

@@ -77,8 +77,8 @@ def test_it_passes_on_hardware(backend, launched, capsys):
         ("hip/gemm/mma/amd/feed.h", "kPiece == kFirstRefill", "false", "int8: {loop: mma, m: 64,", "race"),
         (
             "hip/gemm/mma/stage.h",
-            "lesser(own_row(i), rows - 1)",
-            "own_row(i)",
+            "row = lesser(row, work.size.row - 1);",
+            "",
             "int8: {loop: mma, m: 16,",
             "out of bounds",
         ),

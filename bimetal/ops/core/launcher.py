@@ -1,6 +1,7 @@
 """The plan of an op on a GPU: a kernel and its packed arguments, ready for each call's pointers."""
 
 import ctypes
+import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
@@ -29,7 +30,8 @@ class Launcher:
 
         Args:
             args: With every field set that is the same in each call.
-            operands: What a call is given, in order, as one call gave it. One that is None is left out of `args`.
+            operands: What a call is given, in order, as one call gave it. One that is None is left out of `args`,
+                and calls may leave out those at the end.
             allocators: Make the tensors that are new in each call. torch's allocator knows streams and graphs, so it
                 may hand one that is not returned out again right after the launch.
             returns: What a call returns: nothing, one tensor, or a tuple.
@@ -60,7 +62,11 @@ class Launcher:
         lines = [*allocating, "_stream = _current_stream()", "with _lock:"]
         lines += [f" {line}" for line in (*packing, "_launch(_stream)")]
         body = "".join(f"\n {line}" for line in (*lines, f"return {', '.join(returns)}"))
-        parameters = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in operands]
+        unused = list(itertools.takewhile(lambda name: operands[name] is None, reversed(list(operands))))
+        parameters = [
+            Parameter(name, Parameter.POSITIONAL_ONLY, default=None if name in unused else Parameter.empty)
+            for name in operands
+        ]
         self.run: Callable[..., Any] = generate("_launcher", parameters, body, **scope)  # quicker than calling `self`
 
     def __call__(self, *operands: Any) -> Any:

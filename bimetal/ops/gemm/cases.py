@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -65,19 +65,23 @@ def _gated_tile(build: Loop, inputs: Inputs) -> list[Tensor]:
     return results
 
 
+def tile_case(build: Loop, run: Callable[[Loop, Inputs], list[Tensor]]) -> Case:
+    variant = build.variant
+    group = f"tiles, {variant.mode}"
+    group += ", zero points" * (variant.summation == "zero_point")
+    group += f", shuffled by {variant.shuffle_rows}" * (variant.shuffle_rows > 0)
+    group += ", fnuz" * (variant.dtype == torch.float8_e4m3fnuz)
+    group += f", {variant.gating}" if variant.gating else ""
+    group += f", {variant.grouping}" * build.is_grouped
+    is_exact = variant.dtype == torch.int8 and not variant.gating
+    tolerance = 0 if is_exact else STEP if variant.gating == "quantized" else ROUNDING
+    return Case(group, str(build.tile), functools.partial(run, build), tolerance, build.kernels)
+
+
 @check_cases
-def _tile_cases(target: Target) -> Iterator[Case]:
-    for build in gemm_builds(target):
-        variant = build.variant
-        group = f"tiles, {variant.mode}"
-        group += ", zero points" * (variant.summation == "zero_point")
-        group += f", shuffled by {variant.shuffle_rows}" * (variant.shuffle_rows > 0)
-        group += ", fnuz" * (variant.dtype == torch.float8_e4m3fnuz)
-        group += f", {variant.gating}" if variant.gating else ""
-        is_exact = variant.dtype == torch.int8 and not variant.gating
-        tolerance = 0 if is_exact else STEP if variant.gating == "quantized" else ROUNDING
-        run = functools.partial(_gated_tile if variant.gating else _tile, build)
-        yield Case(group, str(build.tile), run, tolerance, build.kernels)
+def _tile_cases(target: Target) -> list[Case]:
+    dense = [build for build in gemm_builds(target) if not build.is_grouped]
+    return [tile_case(build, _gated_tile if build.variant.gating else _tile) for build in dense]
 
 
 def _epilogue(options: dict[str, Any], inputs: Inputs) -> list[Tensor]:

@@ -6,13 +6,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from bimetal.formats import BYTE_TYPES
-from bimetal.ops.core.checks import check_tensor
+from bimetal.formats import Format
 from bimetal.ops.core.op import declare
 from bimetal.ops.core.plans import Plan
 from bimetal.ops.gemm.dense import config_text
 from bimetal.ops.gemm.plan import plan_gemm
-from bimetal.ops.gemm.problem import AFTER_BIAS, Operands, Options, describe, gated_shape, operand_formats
+from bimetal.ops.gemm.problem import Operands, Options, describe, gated_shape, operand_formats
 from bimetal.ops.gemm.shuffle import needing_layout
 from bimetal.ops.quantize.scaled import plan_quantize
 from bimetal.tiles.config import TileConfig
@@ -49,8 +48,7 @@ def gated_gemm(
     The others are as for `gemm`.
     """
     options = Options(out_dtype, activation, fast_accum, cast("str | None", config), gating="gated")
-    plan, defaults = plan_gemm(Operands(a, b, a_scale, b_scale, bias, out, out_scale), options), AFTER_BIAS[2:]
-    return lambda *given: plan(*given, *defaults)
+    return plan_gemm(Operands(a, b, a_scale, b_scale, bias, out, out_scale), options)
 
 
 def _fake_quantized(a: Tensor, b: Tensor, a_scale: Any, b_scale: Any, **_: object) -> tuple[Tensor, Tensor]:
@@ -76,13 +74,26 @@ def gated_gemm_quantize(
     second launch quantizes the bfloat16 result of the first.
     """
     operands = Operands(a, b, a_scale, b_scale, bias)
-    options = Options(check_tensor("a", a, BYTE_TYPES).dtype, activation, fast_accum, cast("str | None", config))
-    problem, wanted = describe(operands, options._replace(gating="gated")), operand_formats(operands)[0]
-    if problem.gpu and wanted.granularity == "group" and 0 not in problem.shape:
-        fused: Plan[Any] = plan_gemm(operands, options._replace(gating="quantized"))
-        return lambda *given: fused(*given, *AFTER_BIAS)
+    options = Options(torch.bfloat16, activation, fast_accum, cast("str | None", config), gating="gated")
+    wanted = Format(a.dtype, "group" if describe(operands, options).variant.summation == "block" else "token")
+    return plan_gated_quantize(operands, quantizing_options(operands, options, wanted), wanted)
 
-    between = torch.float32 if wanted.granularity == "group" else torch.bfloat16
-    multiply = plan_gemm(operands, options._replace(out_dtype=between, gating="gated"))
-    quantizer = plan_quantize(a.new_empty(problem.out_shape, dtype=between), wanted, None)
-    return lambda *given: quantizer(multiply(*given, *AFTER_BIAS), None)
+
+def quantizing_options(operands: Operands, options: Options, wanted: Format, scale: Any = None) -> Options:
+    """For a gated GEMM whose results are `wanted` so, or with a fixed `scale`. It quantizes them itself if it can."""
+    problem, by_group = describe(operands, options), wanted.granularity == "group"
+    if problem.gpu and problem.variant.summation == "block" and by_group and scale is None and 0 not in problem.shape:
+        return options._replace(out_dtype=wanted.dtype, gating="quantized")
+    return options._replace(out_dtype=torch.float32 if by_group else torch.bfloat16)
+
+
+def plan_gated_quantize(
+    operands: Operands, options: Options, wanted: Format, scale: Any = None
+) -> Plan[tuple[Tensor, Tensor]]:
+    """With the options above. The plan takes the operands, and any `scale` by name."""
+    multiply: Plan[Any] = plan_gemm(operands, options)
+    if options.gating == "quantized":
+        return lambda *given, scale=None: multiply(*given)
+    between = operands.a.new_empty(describe(operands, options).out_shape, dtype=options.out_dtype)
+    quantizer = plan_quantize(between, wanted, scale)
+    return lambda *given, scale=None: quantizer(multiply(*given), scale)

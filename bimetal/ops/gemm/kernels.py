@@ -27,10 +27,17 @@ def gated_variants(target: Target) -> list[Variant]:
     return [*(replace(variant, gating="gated") for variant in (Variant(torch.int8), *fp8)), *quantizing]
 
 
+def grouped_variants(target: Target) -> list[Variant]:
+    """`grouped_gemm`'s, which are also those of `moe`'s second GEMM, and those of its first."""
+    gated = gated_variants(target)
+    plain = [replace(variant, gating=None, grouping="grouped") for variant in gated if variant.gating == "gated"]
+    return [*plain, *(replace(variant, grouping="gathered") for variant in gated)]
+
+
 def gemm_builds(target: Target, modes: Collection[str] = MODES) -> list[Loop]:
     """Each listed tile in each variant. Some share a kernel."""
-    variants = [variant for variant in (*gemm_variants(target), *gated_variants(target)) if variant.mode in modes]
-    return [build for variant in variants for build in listed_builds(variant, target)]
+    variants = (*gemm_variants(target), *gated_variants(target), *grouped_variants(target))
+    return [build for variant in variants if variant.mode in modes for build in listed_builds(variant, target)]
 
 
 def gemm_kernels(target: Target, modes: Collection[str]) -> list[Kernel]:

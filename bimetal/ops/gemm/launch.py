@@ -47,11 +47,12 @@ def _simplest_epilogue(problem: Problem, operands: Operands, out_is_aligned: boo
 
 
 def _set_schedule(args: KernelArgs, build: Loop, shape: Shape) -> None:
-    """For hip/gemm/schedule/dense.h."""
+    """For hip/gemm/schedule."""
     tile, (rows, cols) = build.tile, build.count_clusters(shape)
+    batch, rows = (1, 1) if build.is_grouped else (shape.batch, rows)  # the device counts its own
     band = min(tile.band, rows)
     args.m, args.n, args.k = shape.m, shape.n // build.halves, shape.k
-    args.work_count = shape.batch * rows * cols * tile.split_k
+    args.work_count = batch * rows * cols * tile.split_k
     set_divisor(args.split_k, tile.split_k)
     set_divisor(args.batch_clusters, rows * cols)
     set_divisor(args.band_clusters, band * cols)

@@ -14,7 +14,7 @@ from bimetal.ops.core.refusals import calling, shape_error
 from bimetal.ops.core.schema import define_composite
 from bimetal.ops.gemm.dense import gemm
 from bimetal.ops.gemm.plan import plan_gemm
-from bimetal.ops.gemm.problem import AFTER_BIAS, Operands, Options
+from bimetal.ops.gemm.problem import Operands, Options
 from bimetal.ops.gemm.shuffle import needing_layout
 from bimetal.ops.quantize.scaled import plan_quantize, quantize
 
@@ -82,7 +82,7 @@ def _plan_linear(
         if has_number:
             check_float32("weight_scale", weight_scale)
         q, scale = quantizer(x, input_scale)
-        return multiply(q, weight, scale if input_scale is None else input_scale, weight_scale, bias, *AFTER_BIAS)
+        return multiply(q, weight, scale if input_scale is None else input_scale, weight_scale, bias)
 
     return run
 

@@ -1,6 +1,7 @@
 """From a gemm call to the plan that runs it: on a GPU as it is, on a GPU after repacking, or on the CPU."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, cast
@@ -15,11 +16,20 @@ from bimetal.formats import GROUP
 from bimetal.ops.core.checks import check_float32, check_integer, merged_strides
 from bimetal.ops.core.plans import Plan
 from bimetal.ops.gemm.launch import Strides, gemm_launcher
-from bimetal.ops.gemm.problem import MAX_ROW_BYTES, SCALAR, Operands, Options, Problem, describe, reaches_ups
+from bimetal.ops.gemm.problem import (
+    COEFFICIENTS,
+    MAX_ROW_BYTES,
+    SCALAR,
+    Operands,
+    Options,
+    Problem,
+    describe,
+    reaches_ups,
+)
 
 
 def plan_gemm(operands: Operands, options: Options) -> Plan[Tensor]:
-    """The plan takes the fields of `Operands`."""
+    """The plan takes the fields of `Operands`, and needs none after the last that is given here."""
     plan = _plan_for(describe(operands, options), operands, options)
     numbers = [(index, name) for index, name in enumerate(Operands._fields) if _is_given_number(operands, name)]
 
@@ -97,7 +107,8 @@ def _repacked(names: list[str], operands: Operands) -> Operands:
         tensor = getattr(operands, name)
         padding = -tensor.shape[-1] % 16 if name in ("a", "b") else 0
         copy = tensor.new_empty((*tensor.shape[:-1], tensor.shape[-1] + padding))[..., : tensor.shape[-1]]
-        copies[name] = copy if name == "out" and operands.beta == 0 else copy.copy_(tensor)
+        is_overwritten = name == "out" and operands.beta == 0 and operands.bands is None
+        copies[name] = copy if is_overwritten else copy.copy_(tensor)
     return operands._replace(**copies)
 
 
@@ -116,15 +127,32 @@ def _run_on_cpu(problem: Problem, *given: Any) -> Tensor:
             return value.reshape(problem.sizes[name])
         return None if value is None else torch.tensor(float(value), dtype=torch.float32, device="cpu").view(SCALAR)
 
-    shuffle, block = problem.variant.shuffle_rows, GROUP * (problem.variant.summation == "block")
-    b = cpu.unshuffle(operands.b, shuffle)[None] if shuffle else shaped("b")
-    y = cpu.product(shaped("a"), b, shaped("a_scale"), shaped("b_scale"), shaped("a_zero_point"), block)
+    shuffle = problem.variant.shuffle_rows
+    tensors = {name: shaped(name) for name in ("a", *COEFFICIENTS, *["out"] * (operands.beta != 0))}
+    tensors["b"] = cpu.unshuffle(operands.b, shuffle)[None] if shuffle else shaped("b")
+    if operands.bands is None:
+        result = _cpu_result(problem, operands, tensors).view(problem.out_shape)
+        return result if operands.out is None else operands.out.copy_(result)
+
+    out = _output(problem, *given)
+    for group, (first, end) in enumerate(itertools.pairwise([0, *operands.bands.tolist()])):
+        if first < end:
+            own = {
+                name: each if each is None or len(each) == 1 else each[None, group] for name, each in tensors.items()
+            }
+            own["a"] = own["a"][:, slice(first, end) if operands.sources is None else operands.sources[first:end]]
+            own["a_scale"] = own["a_scale"].expand(1, len(out), -1)[:, first:end]
+            out[first:end] = _cpu_result(problem, operands, own)[0]
+    return out
+
+
+def _cpu_result(problem: Problem, operands: Operands, tensors: dict[str, Any]) -> Tensor:
+    block = GROUP * (problem.variant.summation == "block")
+    y = cpu.product(tensors["a"], tensors["b"], tensors["a_scale"], tensors["b_scale"], tensors["a_zero_point"], block)
     y *= float(operands.alpha)
     if operands.bias is not None:
-        y += shaped("bias").float().mT
+        y += tensors["bias"].float().mT
     if operands.beta != 0:
-        y += shaped("out").float() * float(operands.beta)
+        y += tensors["out"].float() * float(operands.beta)
     y = (gated if problem.variant.gating else activate)(y, problem.activation)
-    y = y * (1 if operands.out_scale is None else shaped("out_scale").float())
-    result = round_to(y, problem.out_dtype).view(problem.out_shape)
-    return result if operands.out is None else operands.out.copy_(result)
+    return round_to(y * (1 if operands.out_scale is None else tensors["out_scale"].float()), problem.out_dtype)

@@ -9,7 +9,18 @@ from torch import Tensor
 
 from bimetal.backends.gpu import Gpu
 from bimetal.backends.selector import find_gpu
-from bimetal.formats import BYTE_TYPES, FLOAT_TYPES, FP8_TYPES, GATES, GROUP, Format, count_groups, weight_format
+from bimetal.formats import (
+    BYTE_TYPES,
+    FLOAT_TYPES,
+    FP8_TYPES,
+    GATES,
+    GROUP,
+    Format,
+    count_groups,
+    experts_format,
+    per_expert_shapes,
+    weight_format,
+)
 from bimetal.ops.core.checks import (
     MAX_EXTENT,
     check_choice,
@@ -20,7 +31,7 @@ from bimetal.ops.core.checks import (
     check_tensor,
 )
 from bimetal.ops.core.refusals import one_of, refusal, shape_error
-from bimetal.tiles.config import Gating, Shape, TileConfig, Variant
+from bimetal.tiles.config import Gating, Grouping, Shape, TileConfig, Variant
 from bimetal.tiles.rounding import round_up
 
 ACTIVATIONS = (None, "relu", "gelu", "silu")
@@ -48,9 +59,15 @@ class Operands(NamedTuple):
     a_zero_point: Any = None
     alpha: float = 1.0
     beta: float = 0.0
+    # These two are ours, and so need no checks. With them `a` is a matrix, and `b` has a matrix for each group.
+    bands: Tensor | None = None  # see bimetal/ops/moe/bands.py
+    sources: Tensor | None = None  # the row of `a` for each row of the output, which `a_scale` already follows
+
+    @property
+    def grouping(self) -> Grouping:
+        return "dense" if self.bands is None else "grouped" if self.sources is None else "gathered"
 
 
-AFTER_BIAS = tuple(Operands._field_defaults.values())[1:]  # for the ops that have none of them
 COEFFICIENTS = ("a_scale", "b_scale", "bias", "a_zero_point", "out_scale")
 
 
@@ -122,10 +139,13 @@ def operand_formats(operands: Operands, shuffle_rows: int = 0) -> tuple[Format, 
     per_group = Format(a.dtype, "group").scale_shape(a.shape)
     fits_groups = isinstance(a_scale, Tensor) and a_scale.shape == per_group
     has_groups = fits_groups and per_group[-1] != 1  # one group has the shape of a scale per token, and b_scale decides
-    weight = weight_format(b, b_scale, has_groups, shuffle_rows)
+    if operands.bands is None:
+        weight = weight_format(b, b_scale, has_groups, shuffle_rows)
+    else:
+        weight = experts_format(b, b_scale, has_groups)
     if has_groups and weight.granularity != "block":
         given = f" has shape {list(b_scale.shape)}" if isinstance(b_scale, Tensor) else " is a number"
-        blocks = list(Format(b.dtype, "block").scale_shape(b.shape[-2:]))
+        blocks = list(Format(b.dtype, "block").scale_shape(b.shape[-2:] if operands.bands is None else b.shape))
         raise refusal(ValueError, "b_scale", f"{given}; with ", "a_scale", f"'s 1x128 groups it must be {blocks}")
     if weight.granularity == "block" and not fits_groups:
         needed = f" must be a tensor of shape {list(per_group)}"
@@ -149,6 +169,8 @@ def _coefficient_sizes(operands: Operands, shape: Shape, has_blocks: bool) -> di
             per_channel |= dict.fromkeys([(count, n), (count, n, 1), (count, 1, n)], (count, n, 1))
             per_column |= dict.fromkeys([(count, n), (count, 1, n)], (count, n, 1))
             per_block[count, blocks, groups] = (count, blocks, groups)
+    if operands.bands is not None:
+        per_channel |= dict.fromkeys(per_expert_shapes(b), (batch, 1, 1))
     forms = {
         "a_scale": {(*tokens, groups): (a_batch, m, groups)} if has_blocks else per_token,
         "b_scale": per_block if has_blocks else per_channel,
@@ -199,7 +221,9 @@ def describe(operands: Operands, options: Options) -> Problem:
     check_flag("fast_accum", options.fast_accum)
     check_choice("activation", options.activation, GATES if options.gating else ACTIVATIONS)
 
-    out_shape, out = (gated_shape if options.gating else output_shape)(a, b), operands.out
+    if operands.sources is not None:
+        operands = operands._replace(a=a[:1].expand(len(operands.sources), -1))  # as if it were gathered
+    out_shape, out = (gated_shape if options.gating else output_shape)(operands.a, b), operands.out
     batch = out_shape[0] if b.dim() == 3 else 1
     shape = Shape(math.prod(out_shape[b.dim() - 2 : -1]), b.shape[-2], a.shape[-1], batch)
     if shape.m > MAX_EXTENT:
@@ -213,6 +237,9 @@ def describe(operands: Operands, options: Options) -> Problem:
     sizes["a"] = (a.shape[0] if a.dim() == b.dim() == 3 else 1, shape.m, shape.k)
     sizes["b"] = (b.shape[0] if b.dim() == 3 else 1, shape.n, shape.k)
     sizes["out"] = (batch, shape.m, out_shape[-1])
+    if operands.bands is not None:  # it is a batch whose matrices share one output
+        out_shape = out_shape[1:]
+        sizes |= {"a": (1, len(a), shape.k), "out": (1, shape.m, out_shape[-1])}
 
     if out is None:
         check_dtype("out_dtype", options.out_dtype, OUT_TYPES)
@@ -227,5 +254,6 @@ def describe(operands: Operands, options: Options) -> Problem:
         config = None if options.config is None else TileConfig.parse(options.config)
     except ValueError as error:
         raise ValueError(f"config: {error}") from None
-    variant = replace(Variant.of_operands(a_format, b_format, options.fast_accum), gating=options.gating)
+    variant = Variant.of_operands(a_format, b_format, options.fast_accum)
+    variant = replace(variant, gating=options.gating, grouping=operands.grouping)
     return Problem(shape, variant, sizes, out_shape, out_dtype, options.activation, config, gpu)

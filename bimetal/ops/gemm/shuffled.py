@@ -53,5 +53,4 @@ def gemm_shuffled(
     out: Tensor | None = None,
 ) -> Plan[Tensor]:
     """`b` is in layout (16, 16), and its rows may be longer than `a`'s."""
-    plan = plan_shuffled(Operands(a, b, a_scale, b_scale, bias, out), Options(out_dtype, shuffle_rows=16))
-    return lambda *given: plan(*Operands(*given))
+    return plan_shuffled(Operands(a, b, a_scale, b_scale, bias, out), Options(out_dtype, shuffle_rows=16))

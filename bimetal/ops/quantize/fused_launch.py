@@ -17,7 +17,7 @@ from bimetal.ops.core.launcher import Launcher
 from bimetal.ops.core.plans import Plan
 from bimetal.tiles.rounding import ceil_div, round_up
 
-_RUN = 8  # elements, as in hip/quantize/run.h
+_RUN = 8  # elements, as in hip/core/run.h
 _PIECE_THREADS = 128
 
 

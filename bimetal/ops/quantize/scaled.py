@@ -91,10 +91,10 @@ def checked_format(x: Tensor, wanted: Format, given: Any) -> Format:
     return wanted._replace(granularity="tensor")
 
 
-def check_scale_value(scale: float) -> None:
+def check_scale_value(scale: float, name: str = "scale") -> None:
     if not 0 < scale < math.inf:
-        raise ValueError(f"scale is {scale}; it must be positive and finite")
-    check_float32("scale", scale)
+        raise ValueError(f"{name} is {scale}; it must be positive and finite")
+    check_float32(name, scale)
 
 
 def plan_quantize(x: Tensor, wanted: Format, given: Any) -> Plan[Any]:

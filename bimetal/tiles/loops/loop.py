@@ -39,6 +39,7 @@ class Loop(ABC):
 
     def __post_init__(self) -> None:
         tile, warp_size = self.tile, self.target.warp_size
+        self.is_grouped = self.variant.schedule == "grouped"
         self.epilogue = self.epilogue if self.epilogue in self.epilogues else self.epilogues[0]
         self.promotes = self.variant.summation_on(self.target) in ("promoted", "block")
         self.has_block_scales = self.variant.summation == "block"
@@ -96,7 +97,9 @@ class Loop(ABC):
             return ("quantized",)
         if not self.has_straight_epilogues:
             return ("general",)
-        return ("activated", "general") if self.variant.gating else ("plain", "activated", "general")
+        if self.variant.gating:
+            return ("activated", "general")
+        return ("plain", "general") if self.is_grouped else ("plain", "activated", "general")
 
     @cached_property
     def blocks_per_processor(self) -> int:
@@ -108,13 +111,14 @@ class Loop(ABC):
         return 2 if fits_memory and 2 * self.threads * registers <= _PROCESSOR_REGISTERS else 1
 
     def count_clusters(self, shape: Shape) -> tuple[int, int]:
-        """Down and across one matrix of the output."""
-        tile = self.tile
-        return ceil_div(shape.m, tile.m * tile.cluster_m), ceil_div(shape.n, tile.n * tile.cluster_n)
+        """Down and across one matrix of the output. If grouped, the most that any sizes of the groups could need."""
+        height, width = self.tile.m * self.tile.cluster_m, self.tile.n * self.tile.cluster_n
+        groups = min(shape.batch, shape.m) if self.is_grouped else 1
+        return groups + (shape.m - groups) // height, ceil_div(shape.n, width)
 
     def count_tiles(self, shape: Shape) -> int:
         """With those that only complete a cluster."""
-        return shape.batch * math.prod(self.count_clusters(shape)) * self.tile.multicast
+        return (1 if self.is_grouped else shape.batch) * math.prod(self.count_clusters(shape)) * self.tile.multicast
 
     def slice_length(self, shape: Shape, split_k: int) -> int:
         return ceil_div(shape.k, self.tile.k * split_k) * self.tile.k
@@ -132,6 +136,10 @@ class Loop(ABC):
         yield not self.has_block_scales or tile.k >= GROUP, "block scales need k of 128 or more"
         yield tile.n % (shuffle or 1) == 0, f"n must be a multiple of the weight's {shuffle} shuffled rows"
         yield self.variant.gating != "quantized" or tile.n == 2 * GROUP, "n must be 256, for a whole group of results"
+        yield (
+            not self.is_grouped or tile.cluster_n == 1,
+            "grouped tiles cannot share their tokens, so cluster_n must be 1",
+        )
         yield self.consumer_warps <= 8, "a block may have at most 8 warps that multiply"
         yield from self._own_rules()
         registers = self.sum_registers + self.partial_sets * self.slab_registers
@@ -152,6 +160,7 @@ class Loop(ABC):
             "OPERAND_TYPE": enumerator(dtype_name(self.variant.dtype)),
             "SUMMATION": enumerator(self.variant.summation_on(self.target)),
             "EPILOGUE": enumerator(self.epilogue),
+            "GROUPING": enumerator(self.variant.grouping),
             "STRIP": self.strip if self.variant.gating else 0,
             "SHUFFLE_ROWS": self.variant.shuffle_rows,
             "WGMMA": 0,

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -15,8 +15,18 @@ from bimetal.tiles.rounding import ceil_div, round_up
 if TYPE_CHECKING:
     from bimetal.tiles.loops.wgmma import WgmmaLoop
 
-# Bytes of an element, sizes, strides in bytes, box and swizzle. Dimensions run innermost first.
-Description = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...], int]
+
+class Description(NamedTuple):
+    """Dimensions run innermost first."""
+
+    element_bytes: int
+    sizes: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int
+    lead_bytes: int = 0  # how far before the tensor the map starts
+
+
 Maps = dict[str, tuple[KernelArgs, list[Description | None]]]  # for an operand, its field and the maps in that
 
 SWIZZLE_BYTES = 128  # the width of an operand's box
@@ -52,7 +62,9 @@ def _rows(
     cols, rows, batch = size
     stride = matrix.stride * item or round_up(cols * item, 16)  # a single row has none of its own
     sizes = (cols, rows, batch if matrix.batch_stride else 1)
-    return item, sizes, (stride, matrix.batch_stride * item or stride), (*box, 1), box[0] * item * is_swizzled
+    return Description(
+        item, sizes, (stride, matrix.batch_stride * item or stride), (*box, 1), box[0] * item * is_swizzled
+    )
 
 
 def _operand(matrix: KernelArgs, size: tuple[int, int, int], part: int, halves: int = 1) -> list[Description | None]:
@@ -72,10 +84,15 @@ def describe_matrices(args: KernelArgs, build: "WgmmaLoop", shape: Shape, out_it
         # In words of 4 bytes: one chunk of a group of rows, then the groups, then the chunks along K.
         sizes = (4 * shuffle, n // shuffle, ceil_div(k, 16))
         box = (4 * shuffle, tile.n // shuffle, SWIZZLE_BYTES // 16 // tile.cluster_m)
-        weights = [(4, sizes, (shuffle * args.b.stride, 16 * shuffle), box, 0), None]
-    maps = {"a": (args.a_maps, _operand(args.a, (k, m, batch), tile.m // tile.cluster_n)), "b": (args.b_maps, weights)}
+        weights = [Description(4, sizes, (shuffle * args.b.stride, 16 * shuffle), box, 0), None]
+    maps = {"b": (args.b_maps, weights)}
+    if build.variant.grouping != "gathered":
+        maps["a"] = args.a_maps, _operand(args.a, (k, m, batch), tile.m // tile.cluster_n)
     if tile.store_buffers and out_item <= 2 and args.out_is_aligned:
-        maps["out"] = args.out_map, [_rows(args.out, out_item, (args.n, m, batch), (build.patch_cols, 16))]
+        out = _rows(args.out, out_item, (args.n, m, batch), (build.patch_cols, 16))
+        if build.is_grouped:  # for each row, the 16 before it: see cuda/sm90/store.cuh
+            out = out._replace(sizes=(args.n, 16, m + 1), lead_bytes=16 * out.byte_strides[0])
+        maps["out"] = args.out_map, [out]
     return maps
 
 

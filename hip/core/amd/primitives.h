@@ -64,6 +64,9 @@ BIMETAL_INLINE void acquire_from_device() { __builtin_amdgcn_fence(__ATOMIC_ACQU
 BIMETAL_INLINE u32 increment_on_device(u32* counter) {
   return __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
+BIMETAL_INLINE u32 increment_in_block(u32* counter) {
+  return __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
 
 // Kernels on a stream never overlap here.
 BIMETAL_INLINE void allow_next_kernel() {}

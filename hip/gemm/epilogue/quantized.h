@@ -46,7 +46,7 @@ struct QuantizedEpilogue {
       for (u32 of_warp : coefficients.peaks[row]) peak = greater(peak, of_warp);
       const float scale = usable_scale(bit_cast<float>(peak) * (1 / OperandFloat8::kMax));
       if (corner.col + Results::lane_offset().col == 0 && row < work.size.row) {
-        const i64 token = i64(work.batch) * args.m + work.corner.row + row;
+        const i64 token = i64(kIsGrouped ? 0 : work.batch) * args.m + work.corner.row + row;
         args.group_scales[token * (u32(args.n) / kScaleGroup) + u32(work.corner.col) / kScaleGroup] = scale;
       }
       reciprocals[i] = approximate_reciprocal(scale);

@@ -9,11 +9,7 @@ template <int kPieces>
 class Feed {
  public:
   BIMETAL_INLINE Feed(const GemmArgs& args, const Work& work, Stage* stages)
-      : work_(work),
-        k_end_(args.k),
-        stages_(stages),
-        tokens_(args.a, work.batch, work.corner.row, work.size.row),
-        weights_(args.b, work.batch, work.corner.col, work.size.col, args.n) {
+      : work_(work), k_end_(args.k), stages_(stages), tokens_(args, work), weights_(args, work) {
 #pragma unroll
     for (int step = 0; step < Copier::kStepsAhead; ++step) start(step);
   }

@@ -23,6 +23,7 @@
 
 #include "hip/gemm/epilogue/chosen.h"
 #include "hip/gemm/mma/scale_window.h"
+#include "hip/gemm/schedule/chosen.h"
 #include "hip/gemm/split_k.h"
 
 #if !defined(__HIP__)
@@ -72,8 +73,11 @@ class Pipeline {
   template <class Compute>
   BIMETAL_INLINE void for_each_tile(Compute compute) {
     allow_next_kernel();
-    const Work work = find_work(args_, block_in_cache_order(args_.work_count));
-    await_previous_kernel();
+    if (Schedule::kReadsMemory) await_previous_kernel();
+    const int count = Schedule::count(args_);
+    if (Schedule::kReadsMemory && blockIdx.x >= u32(count)) return;  // the host launched for the most there could be
+    const Work work = Schedule::find(args_, block_in_cache_order(count));
+    if (!Schedule::kReadsMemory) await_previous_kernel();
     Accumulators<Layout> accumulators;
     accumulators.warp = warp_index();
     compute(work, accumulators);

@@ -1,7 +1,7 @@
 // One K step's operands in shared memory, for hip/gemm/mma/pipeline.h, and which of them a thread copies there.
 #pragma once
 
-#include "hip/gemm/schedule/dense.h"
+#include "hip/gemm/schedule/work.h"
 
 namespace bimetal {
 
@@ -20,21 +20,22 @@ BIMETAL_INLINE u32 swizzled(u32 row, u32 chunk) {
   return row * kTileK + (chunk ^ key) * 16;
 }
 
-// One thread's chunks of kRows rows of an operand. Rows past the edge repeat the last one and are never stored.
-template <int kRows, int kShuffle, bool kHasStrips>
+// One thread's chunks of kRows rows of an operand.
+template <int kRows, int kShuffle>
 class OwnChunks {
   static constexpr int kInterleave = greater(kShuffle, 1);
 
  public:
   static constexpr int kCount = ceil_div(kRows, kRowsPerCopy);
 
-  BIMETAL_INLINE OwnChunks(const Matrix& matrix, int batch, int first_row, int rows, int half_rows = 0) {
+  // Row i of the tile is row first_row + source_of(i) of the matrix.
+  template <class SourceOf>
+  BIMETAL_INLINE OwnChunks(const Matrix& matrix, int batch, int first_row, SourceOf source_of) {
     // A shuffled tile starts at a multiple of kShuffle rows, where both layouts agree.
     base_ = static_cast<const u8*>(matrix.data) + batch * matrix.batch_stride + first_row * matrix.stride;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const u32 row = kHasStrips ? half_of(own_row(i)) * half_rows + lesser(out_col(own_row(i)), rows - 1)
-                                 : lesser(own_row(i), rows - 1);
+      const u32 row = source_of(own_row(i));
       const u32 in_group = row % kInterleave;
       offsets_[i] = (row - in_group) * u32(matrix.stride) + (own_chunk() * kInterleave + in_group) * 16;
       pin(offsets_[i]);  // or the compiler may work it out again at every step
@@ -60,7 +61,19 @@ class OwnChunks {
   i32 offsets_[kCount];
 };
 
-using TokenChunks = OwnChunks<kTileM, 0, false>;
-using WeightChunks = OwnChunks<kTileN, kShuffleRows, kIsGated>;
+// In both operands, rows past the edge repeat the last one, and their results are never stored.
+struct TokenChunks : OwnChunks<kTileM, 0> {
+  BIMETAL_INLINE TokenChunks(const GemmArgs& args, const Work& work)
+      : OwnChunks(args.a, work.batch, kGathers ? 0 : work.corner.row, [&](int row) {
+          row = lesser(row, work.size.row - 1);
+          return kGathers ? args.sources[work.corner.row + row] : row;
+        }) {}
+};
+
+struct WeightChunks : OwnChunks<kTileN, kShuffleRows> {
+  BIMETAL_INLINE WeightChunks(const GemmArgs& args, const Work& work)
+      : OwnChunks(args.b, work.batch, work.corner.col,
+                  [&](int col) { return half_of(col) * args.n + lesser(out_col(col), work.size.col - 1); }) {}
+};
 
 }  // namespace bimetal

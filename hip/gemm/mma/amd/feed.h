@@ -22,8 +22,8 @@ class Feed {
         k_end_(args.k),
         whole_steps_(lesser<u32>(work.steps, u32(args.k - first_k_) / kTileK)),
         stages_(stages),
-        tokens_(args.a, work.batch, work.corner.row, work.size.row),
-        weights_(args.b, work.batch, work.corner.col, work.size.col, args.n) {
+        tokens_(args, work),
+        weights_(args, work) {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) request(i, 0);
   }

@@ -1,5 +1,5 @@
-// Eight adjacent elements of a row, as the fused quantizers move them. Both builds give a thread the same elements, so
-// strides and alignment change no result.
+// Eight adjacent elements of a row, as kernels that stream rows move them. Both builds give a thread the same elements,
+// so strides and alignment change no result.
 #pragma once
 
 #include "hip/core/numbers.h"

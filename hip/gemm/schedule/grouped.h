@@ -1,0 +1,33 @@
+// The Schedule of groups of rows, each with a matrix of its own. An earlier kernel has cut them into bands (see
+// hip/moe/bands.h), so finding a tile is one load, however many groups there are, and needs no checks.
+#pragma once
+
+#include "hip/gemm/schedule/work.h"
+
+namespace bimetal {
+
+struct GroupedSchedule {
+  static constexpr bool kReadsMemory = true;
+
+  static BIMETAL_INLINE int count(const GemmArgs& args) { return args.bands[0].first_tile * args.work_count; }
+
+  // In the dense order: slices of K, then down a band, then across it.
+  static BIMETAL_INLINE Work find(const GemmArgs& args, u32 index, u32 member = 0) {
+    const u32 tile = index / args.split_k;
+    const Band band = args.bands[1 + tile / args.batch_clusters];
+    const u32 in_band = tile - band.first_tile * args.batch_clusters.value;
+    const u32 rows = ceil_div(band.end_row - band.first_row, kTileM * kClusterM);
+
+    Work work;
+    work.batch = band.group;
+    work.corner.row = band.first_row + (in_band % rows * kClusterM + member) * kTileM;
+    work.corner.col = in_band / rows * kTileOutN;
+    work.size = {lesser(band.end_row - work.corner.row, kTileM), lesser(args.n - work.corner.col, kTileOutN)};
+    work.shares_weights = band.end_row - band.first_row > kTileM;
+    work.tile = tile;
+    work.take_slice(index % args.split_k, args.split_k, ceil_div(args.k, kTileK));
+    return work;
+  }
+};
+
+}  // namespace bimetal

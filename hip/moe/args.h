@@ -1,0 +1,67 @@
+// The arguments of the kernels around a grouped GEMM. hip/core/args.h has the rules for this file.
+//
+// A slot is one of a token's `top` choices, numbered token * top + choice. Sorted by expert, it has a place.
+#pragma once
+
+#include "hip/gemm/args.h"
+
+namespace bimetal {
+
+// The caller's int32 or int64 values, which may be anything.
+struct Indices {
+  const void* data;
+  i64 stride;
+  i64 choice_stride;
+  bool is_wide;
+};
+
+// What one grouped GEMM will read, and how it wants its groups cut.
+struct BandTable {
+  Band* data;
+  Divisor tile_rows;  // of a cluster of tiles
+  Divisor band_tiles;
+};
+
+struct CutGroupsArgs {
+  Indices offsets;
+  BandTable bands;
+  i32 groups;
+  i32 rows;
+};
+
+struct RouteArgs {
+  Indices ids;
+  Indices expert_map;   // may be null
+  const float* scales;  // [tokens, scale_count]
+  BandTable up_bands;
+  BandTable down_bands;
+  i32* places;           // of each slot, or -1
+  i32* sources;          // the row of the input for each place
+  float* sorted_scales;  // [places, scale_count]
+  Divisor top;
+  Divisor slots_per_row;  // of the input
+  Divisor scale_count;
+  i32 slots;
+  i32 block_slots;
+  i32 experts;
+  i32 id_count;  // the length of expert_map, if there is one
+};
+
+// A row of `out` is the sum of `terms` slots in a row.
+struct CombineArgs {
+  const void* rows;
+  const i32* places;  // if null, a slot has its token's row
+  Coefficients weights;
+  void* out;
+  i64 row_stride;
+  i64 col_stride;
+  i64 out_row_stride;
+  i64 out_col_stride;
+  Divisor top;
+  Divisor pieces;  // of a row
+  i32 terms;
+  i32 cols;
+  DType dtype;
+};
+
+}  // namespace bimetal

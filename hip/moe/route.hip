@@ -1,0 +1,70 @@
+// Sorts a MoE layer's slots by expert, and the tokens' scales with them, and writes the bands of both GEMMs.
+//
+// Every block counts all the slots, and places only its own. So no block waits for another, and there are no counters
+// in global memory to clear. The order among one block's slots of one expert is left to chance: no result depends on
+// it.
+#include "hip/moe/bands.h"
+
+using namespace bimetal;
+
+namespace {
+
+// Or -1.
+BIMETAL_INLINE int expert_of(const RouteArgs& args, u32 slot) {
+  u64 id = read(args.ids, slot / args.top, slot % args.top);
+  if (args.expert_map.data) id = id < u64(args.id_count) ? read(args.expert_map, id) : -1;
+  return id < u64(args.experts) ? id : -1;
+}
+
+}  // namespace
+
+extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, 1) route(const RouteArgs args) {
+  extern __shared__ u32 counters[];
+  __shared__ int places[kMaxThreads];
+  u32 *const earlier = counters, *const others = counters + args.experts;  // slots before this block's, and the rest
+  const int first = blockIdx.x * args.block_slots, end = lesser(first + args.block_slots, args.slots);
+  allow_next_kernel();
+  for (int i = threadIdx.x; i < 2 * args.experts; i += blockDim.x) counters[i] = 0;
+  __syncthreads();
+  await_previous_kernel();
+
+  constexpr int kInFlight = 8;
+  for (int turn = threadIdx.x; turn < args.slots; turn += kInFlight * blockDim.x) {
+    int experts[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i)
+      experts[i] = expert_of(args, lesser<int>(turn + i * blockDim.x, args.slots - 1));
+#pragma unroll
+    for (int i = 0, slot = turn; i < kInFlight; ++i, slot += blockDim.x)
+      if (slot < args.slots && experts[i] >= 0) increment_in_block((slot < first ? earlier : others) + experts[i]);
+  }
+  __syncthreads();
+
+  u32* const next_place = earlier;
+  Scan<true> rows;
+  BandWriter up_bands(args.up_bands), down_bands(args.down_bands);
+  for (int turn = 0; turn < args.experts; turn += blockDim.x) {
+    const int expert = turn + threadIdx.x;
+    const u32 count = expert < args.experts ? earlier[expert] + others[expert] : 0, first_row = rows.give(count);
+    if (expert < args.experts) next_place[expert] += first_row;
+    if (blockIdx.x == 0) up_bands.add(expert, first_row, count);
+    if (blockIdx.x == gridDim.x - 1) down_bands.add(expert, first_row, count);
+  }
+
+  for (int turn = first; turn < end; turn += blockDim.x) {
+    __syncthreads();
+    if (const int slot = turn + threadIdx.x; slot < end) {
+      const int expert = expert_of(args, slot), place = expert < 0 ? -1 : increment_in_block(next_place + expert);
+      args.places[slot] = places[threadIdx.x] = place;
+      if (place >= 0) args.sources[place] = slot / args.slots_per_row;
+    }
+    __syncthreads();
+    const u32 width = args.scale_count.value, scales = args.scales ? lesser<int>(end - turn, blockDim.x) * width : 0;
+#pragma unroll 4
+    for (u32 i = threadIdx.x; i < scales; i += blockDim.x) {
+      const u32 own = i / args.scale_count, col = i % args.scale_count;
+      const float scale = args.scales[(turn + own) / args.slots_per_row * width + col];
+      if (places[own] >= 0) args.sorted_scales[places[own] * width + col] = scale;
+    }
+  }
+}
