@@ -30,6 +30,8 @@ def calls(device):
     by_32, by_16 = (bimetal.shuffle_weight(b, (rows, 16)).clone() for rows in (32, 16))
     extras = {"out": new(4, 32), "out_scale": new(1), "a_zero_point": new(4, dtype=torch.int32)}
     lengths = integers(0, 0), integers(1, 1), integers(1, 1), integers(0, 1)
+    ids, of_moe = integers([0], [3], [1], [3]), {"out": new(4, 16), "expert_map": integers(1, 0, -1, 2)}
+    of_moe |= {"up_bias": new(4, 32), "down_bias": new(4, 16), "up_input_scale": new(1), "down_input_scale": new(1)}
     state, seed, offset = (new(size, dtype=torch.int64) for size in (2, 1, 1))
     for op, arguments, keywords in (
         (bimetal.gemm, (a, b, a_scale, b_scale, new(32)), extras),
@@ -41,6 +43,12 @@ def calls(device):
         (bimetal.gated_gemm_quantize, (a, b, a_scale, b_scale, new(32)), {}),
         (bimetal.rms_norm_quantize, (new(4, 64), new(64)), {"scale": new(1), "residual": new(4, 64)}),
         (bimetal.gated_quantize, (new(4, 64),), {"scale": new(1)}),
+        (
+            bimetal.grouped_gemm,
+            (a, b.view(2, 16, 64), a_scale, new(2), integers(1, 4), new(2, 16)),
+            {"out": new(4, 16)},
+        ),
+        (bimetal.moe, (new(4, 16), b.view(4, 32, 16), new(4), b[:16].view(4, 16, 16), new(4), ids, new(4, 1)), of_moe),
         (bimetal.quantize_asymmetric, (new(4, 64),), {}),
         (quantize_with_zero_point, (new(4, 64), new(1), integers(3)), {}),
         (bimetal.shuffle_weight, (b,), {}),

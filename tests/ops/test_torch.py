@@ -10,6 +10,7 @@ import torch
 import bimetal
 from bimetal.tiles.config import Shape, Variant
 from bimetal.tiles.selection import select_tile
+from tests.moe_oracle import on, random_groups, random_layer
 from tests.support import FP8, assert_gemm, assert_same_bits, random_block_problem, random_operand, random_problem
 
 ops = torch.ops.bimetal
@@ -49,6 +50,12 @@ def test_opcheck(backend, dtype, monkeypatch):
         opcheck(ops.gated_quantize.default, x, "silu", dtype, granularity, scale)
         for residual in (None, x.flip(0)):
             opcheck(ops.rms_norm_quantize.default, x, x[0].clone(), 1e-5, dtype, granularity, scale, residual)
+    groups = on(backend.device, random_groups([3, 0, 20], 24, 64, dtype))
+    opcheck(ops.grouped_gemm.default, *groups)
+    opcheck(ops.grouped_gemm_out.default, torch.randn(23, 24, device=backend.device), *groups)
+    layer = on(backend.device, random_layer(5, 2, 3, 64, 32, dtype))
+    opcheck(ops.moe.default, **layer, up_input_scale_value=0.03)
+    opcheck(ops.moe_out.default, torch.zeros_like(layer["x"]), **layer, weights_on_input=True)
     if dtype == FP8:
         opcheck(ops.gated_gemm_quantize.default, *random_block_problem(40, 256, 256, device=backend.device))
         opcheck(ops.gemm.default, *random_block_problem(40, 136, 256, device=backend.device))
