@@ -140,7 +140,10 @@ def set_order(order: str = "shuffled", seed: int = 0) -> None:
 
 @contextlib.contextmanager
 def ignoring_lds_races() -> Iterator[None]:
-    """For code that relies on timing, as AITER's does. Every LDS write is then visible as soon as it is issued."""
+    """For code that relies on timing, as AITER's does.
+
+    Every LDS write is then visible as soon as it is issued, and waves take turns at each wait, not only at barriers.
+    """
     previous = _library().emulator_detect_races(False)
     try:
         yield

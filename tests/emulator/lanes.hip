@@ -139,3 +139,11 @@ KERNEL fp8_round_trip(const float* in, u32* packed, float* out) {
   out[4 * i + 3] = high[1];
 }
 #endif
+
+#ifdef __GFX9__
+// So long a vector, with an index that all lanes share, is read by register indexing.
+KERNEL pick(const Vector<u32, 32>* in, u32* out, int index) {
+  const Vector<u32, 32> sums = in[THREAD] + in[THREAD + 64];
+  out[THREAD] = sums[index] + sums[0];
+}
+#endif

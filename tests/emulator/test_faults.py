@@ -74,6 +74,13 @@ def test_a_dropped_barrier(assembly, target, barrier, order):
         run(without(assembly, BARRIER, barrier), target)
 
 
+@pytest.mark.parametrize("order", emulator.ORDERS)
+def test_with_races_ignored_a_wait_stands_in_for_the_barrier_after_a_read(order):
+    racy = without(compile_hip(SOURCE, "gfx942", "-S").decode(), BARRIER, 1)
+    with ordered(order), emulator.ignoring_lds_races():
+        assert torch.equal(run(racy, "gfx942"), VALUES * 9 + 1)
+
+
 @pytest.mark.parametrize(
     ("before", "message"),
     [

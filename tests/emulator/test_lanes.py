@@ -6,7 +6,7 @@ from hip import hip
 
 from tests import emulator
 
-from .harness import HERE, LANES, HipError, check, compile_hip, launch, loaded, ordered, random_integers
+from .harness import HERE, LANES, HipError, check, compile_hip, disassemble, launch, loaded, ordered, random_integers
 
 SOURCE = (HERE / "lanes.hip").read_text()
 
@@ -130,3 +130,12 @@ def test_fp8_conversions(module, target):
     launch(module, "fp8_round_trip", x, packed, out, grid=(len(x) // 256, 1, 1))
     assert torch.equal(packed, x.to(dtype).view(torch.uint8))
     assert torch.equal(out, x.to(dtype).float())
+
+
+@pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950"])
+def test_register_indexing(module, target):
+    assert "s_set_gpr_idx_on" in disassemble(compile_hip(SOURCE, target))
+    values, out = random_integers(2, 64, 32, dtype=torch.int16).int(), torch.zeros(64, dtype=torch.int32)
+    for index in (0, 5, 31):
+        launch(module, "pick", values, out, index)
+        assert torch.equal(out, values[:, :, [0, index]].sum((0, 2), dtype=torch.int32))

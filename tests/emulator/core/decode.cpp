@@ -202,7 +202,7 @@ class Decoder {
     } else if (name == "bitop3") {
       truth_table_ = parse_integer(value);
     } else {
-      return name == "clamp";
+      return name == "clamp" || name == "gpr_idx(SRC0)";  // no other operand's indexing is modelled
     }
     return true;
   }
@@ -224,7 +224,7 @@ class Decoder {
 
   bool apply_dpp(string_view name, const std::vector<int>& arguments) {
     if (!out_.opcode->formula.per_lane) return false;
-    if (!out_.dpp) return set_dpp_pattern(*(out_.dpp = std::make_unique<Dpp>()), name, arguments);
+    if (!out_.dpp) return set_dpp_pattern(*(out_.dpp = std::make_shared<Dpp>()), name, arguments);
     if (name == "row_mask" || name == "bank_mask") {
       for (int lane = 0; lane < kMaxLanes; ++lane) {
         const int bit = name == "row_mask" ? lane / 16 : lane / 4 % 4;
@@ -285,7 +285,7 @@ Instruction decode_line(string_view line, const Target& target) {
     const size_t pair = text.find(" :: ");
     Decoder(instruction, target).decode(text.substr(0, pair));
     if (pair != string_view::npos) {
-      instruction.partner = std::make_unique<Instruction>();
+      instruction.partner = std::make_shared<Instruction>();
       Decoder(*instruction.partner, target).decode(text.substr(pair + 4));
     }
   } catch (const std::exception& error) {

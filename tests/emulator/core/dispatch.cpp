@@ -27,6 +27,21 @@ u64 hidden_argument(std::string_view kind, const Launch& launch) {
   return 0;  // remainders, global offsets, and services that do not exist here
 }
 
+void execute(Wave& wave, const Instruction& instruction) {
+  wave.scoreboard.check(instruction);
+  instruction.opcode->execute(wave, instruction);
+}
+
+Instruction with_indexed_source(Instruction instruction, int index) {
+  const Formula& formula = instruction.opcode->formula;
+  if (!formula.per_lane) fail("register indexing is modelled only for lane-wise instructions");
+  Operand& source = instruction.operands.at(1 + formula.flagged);
+  if (source.kind == Operand::kVector && (source.index += index) + source.count > kFirstAccumulator) {
+    fail("the indexed source is past the last vector register");
+  }
+  return instruction;
+}
+
 class Dispatcher {
  public:
   Dispatcher(const Launch& launch, const Schedule& schedule, GlobalMemory& memory)
@@ -144,7 +159,7 @@ class Dispatcher {
     wave.scratch = scratch_range().begin + index * target_.lanes * descriptor_.scratch_bytes;
     wave.next = wave.code->instruction_at(launch_.kernel.entry);
     wave.state = Wave::kRunning;
-    wave.has_signalled = false;
+    wave.has_signalled = wave.is_indexing = false;
     wave.scoreboard.reset();
     set_scalar_registers(wave);
     set_vector_registers(wave);
@@ -161,7 +176,11 @@ class Dispatcher {
     deadline_ = executed_ + schedule_.instruction_limit;
     do {
       for (u32 index : in_order(waves_.size())) run_wave(*waves_[index]);
-    } while (open_barrier());
+    } while (is_any_running() || open_barrier());
+  }
+
+  bool is_any_running() const {
+    return std::ranges::any_of(waves_, [](const auto& wave) { return wave->state == Wave::kRunning; });
   }
 
   // As on the hardware, a barrier does not wait for waves that have ended. False once they all have.
@@ -182,8 +201,13 @@ class Dispatcher {
         instruction = wave.next++;
         if (!instruction->unsupported.empty()) throw Fault(instruction->unsupported);
         if (++executed_ > deadline_) fail("no end after %lu instructions", schedule_.instruction_limit);
-        wave.scoreboard.check(*instruction);
-        instruction->opcode->execute(wave, *instruction);
+        if (wave.is_indexing && instruction->text.starts_with("v_")) {
+          execute(wave, with_indexed_source(*instruction, wave.scalar[kM0] & 0xff));
+        } else {
+          execute(wave, *instruction);
+        }
+        // Code that relies on timing counts on the other waves to catch up while one waits for memory.
+        if (!schedule_.detect_races && instruction->text.starts_with("s_waitcnt")) return;
       }
     } catch (const Fault& fault) {
       fail("%s\n  at pc 0x%x: %s\n  in workgroup (%u, %u, %u), wave %d of %s on %s", fault.what(), instruction->address,

@@ -89,8 +89,8 @@ struct Instruction {
   i32 offset = 0, offset0 = 0, offset1 = 0;
   u8 op_sel = 0, op_sel_hi = 0xff, neg_lo = 0, neg_hi = 0;
   bool clamp = false, offen = false, to_lds = false, returns = false;
-  std::unique_ptr<Dpp> dpp;
-  std::unique_ptr<Instruction> partner;  // the second half of a dual-issue pair
+  std::shared_ptr<Dpp> dpp;
+  std::shared_ptr<Instruction> partner;  // the second half of a dual-issue pair
   u32 address = 0, size = 0;
   std::string text;
   std::string unsupported;  // why it cannot run

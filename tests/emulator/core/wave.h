@@ -11,6 +11,7 @@ struct Wave {
   Scoreboard scoreboard;
   enum State { kRunning, kAtBarrier, kEnded } state;
   bool has_signalled;  // gfx12 splits the barrier into a signal and a wait
+  bool is_indexing;    // between s_set_gpr_idx_on and _off
   const Instruction* next;
   int index;  // within the workgroup
   int lanes;

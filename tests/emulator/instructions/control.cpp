@@ -1,4 +1,4 @@
-// Branches, barriers and waits.
+// Branches, modes, barriers and waits.
 #include "core/code_object.h"
 #include "core/wave.h"
 
@@ -61,6 +61,13 @@ void add_control_opcodes(OpcodeTable& table) {
               jump(w, w.read(i.operands[1]));
               w.write(i.operands[0], return_address(w, i));
             }});
+
+  // M0 keeps the index, and above it the operands that it applies to.
+  table.add("s_set_gpr_idx_on", {[](Wave& w, I i) {
+              w.scalar[kM0] = (w.scalar[kM0] & ~0xf0ffu) | 0x1000 | (w.read(i.operands[0]) & 0xff);
+              w.is_indexing = true;
+            }});
+  add("s_set_gpr_idx_off", [](Wave& w, I) { w.is_indexing = false; });
 
   add("s_barrier", [](Wave& w, I i) { signal_barrier(w, i), wait_at_barrier(w, i); });
   add("s_barrier_signal", signal_barrier);
