@@ -5,7 +5,7 @@ VENV ?= .venv
 SANITIZER ?= compute-sanitizer
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test test-aiter lint sanitize
 
 demo: $(VENV)/.has-models
 	$(BIN)/bimetal demo $(ARGS)
@@ -13,6 +13,11 @@ demo: $(VENV)/.has-models
 test: $(VENV)/.has-test
 	.ci/install-test-tools $(BIN)/python
 	$(BIN)/python -m pytest -n auto --maxprocesses 16 --dist worksteal $(ARGS)
+
+# Runs AITER's present objects on the emulator: make test-aiter AITER=path/to/its/checkout
+test-aiter: $(VENV)/.has-test
+	.ci/install-test-tools $(BIN)/python
+	$(BIN)/python -m pytest tests/ops/aiter/with_checkout.py $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check

@@ -54,6 +54,13 @@ def find_object(gemm: AiterGemm) -> tuple[Path, bytes]:
     raise ObjectUnavailableError(fault)
 
 
+def is_present(gemm: AiterGemm) -> bool:
+    try:
+        return bool(find_object(gemm))
+    except ObjectUnavailableError:
+        return False
+
+
 def _without_zeroing(gemm: AiterGemm, image: bytes) -> bytes:
     """Each split-K workgroup zeroes part of the output while others may already add to it, so the host does it."""
     if (offset := gemm.zeroing_store) is None:

@@ -3,14 +3,11 @@
 import argparse
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
-
-import torch
 
 from bimetal.backends.selector import best_device, find_gpu
 from bimetal.backends.targets import Target, find_target
 from bimetal.cli.options import positive
-from bimetal.tiles.aiter import MAX_SPLIT_K, WEIGHT_LAYOUT, AiterCall, select_object
+from bimetal.tiles.aiter import MAX_SPLIT_K, PRESENT_LAYOUT, WEIGHT_LAYOUT, AiterCall, Request, select_object
 from bimetal.tiles.config import MODES, Shape, Variant
 from bimetal.tiles.loops.loop import Loop
 from bimetal.tiles.selection import select_tile
@@ -26,11 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", help="such as sm_89 or gfx942 (default: this machine's GPU)")
     parser.add_argument("--processors", type=positive, help="SMs or compute units (default: the chip's)")
     parser.add_argument("--batch", type=positive, default=1, help="how many weights a batched call has")
-    aiter = parser.add_argument_group("gemm_a8w8_asm")
-    aiter.add_argument("--aiter", action="store_true", help="explain a gemm_a8w8_asm call instead of a gemm call")
-    aiter.add_argument("--split-k", type=int, choices=range(MAX_SPLIT_K + 1), metavar="LOG2", help="its splitK")
-    aiter.add_argument("--sub-m", type=positive, help="its sub_m")
-    aiter.add_argument("--sub-n", type=positive, help="its sub_n")
+    aiter = parser.add_argument_group("AITER's asm calls")
+    aiter.add_argument("--aiter", action="store_true", help="explain one of them instead of a gemm call")
+    aiter.add_argument("--split-k", type=int, choices=range(MAX_SPLIT_K + 1), metavar="LOG2", help="the earlier splitK")
+    aiter.add_argument("--sub-m", type=positive, help="the earlier call's sub_m")
+    aiter.add_argument("--sub-n", type=positive, help="the earlier call's sub_n")
+    aiter.add_argument("--slices", type=positive, help="a present call's splitK; it or the next picks those calls")
+    aiter.add_argument("--kernel-name", help="a present call's kernelName")
 
 
 def _chip(arch: str | None) -> tuple[Target, str]:
@@ -60,16 +59,39 @@ def _kernel_lines(shape: Shape, variant: Variant, target: Target) -> Iterable[tu
     yield "blocks", _blocks(choice.build, shape)
 
 
-def _aiter_lines(shape: Shape, settings: dict[str, Any], target: Target) -> Iterable[tuple[str, object]]:
-    m, n, k, _ = shape
-    if n % WEIGHT_LAYOUT[0]:
-        raise ValueError(f"N is {n}; with --aiter it must be a multiple of {WEIGHT_LAYOUT[0]}")
-    choice = select_object(AiterCall(m, n, k, (k, k, 2 * n), **settings), target)
+def _request(arguments: argparse.Namespace) -> Request | None:
+    is_earlier = any(value is not None for value in (arguments.split_k, arguments.sub_m, arguments.sub_n))
+    is_present = arguments.slices is not None or arguments.kernel_name is not None
+    if not arguments.aiter:
+        if is_earlier or is_present:
+            raise ValueError(
+                "--split-k, --sub-m, --sub-n, --slices and --kernel-name are for AITER's calls; add --aiter"
+            )
+        return None
+    if arguments.dtype not in ("int8", "fp8_block") or arguments.batch != 1:
+        given = f"--dtype is {arguments.dtype} and --batch is {arguments.batch}"
+        raise ValueError(f"{given}; --aiter takes int8 or fp8_block, and 1")
+    if not is_present and arguments.dtype == "int8":
+        return Request(WEIGHT_LAYOUT, 1 << (arguments.split_k or 0), (arguments.sub_m or 128, arguments.sub_n or 128))
+    if is_earlier:
+        raise ValueError("--split-k, --sub-m and --sub-n do not go with --slices, --kernel-name or fp8_block")
+    return Request(PRESENT_LAYOUT, arguments.slices or 1, symbol=arguments.kernel_name or "")
+
+
+def _aiter_lines(shape: Shape, mode: str, request: Request, target: Target) -> Iterable[tuple[str, object]]:
+    (m, n, k, _), rows = shape, request.weight_layout[0]
+    if n % rows:
+        raise ValueError(f"N is {n}; with --aiter it must be a multiple of {rows}")
+    call = AiterCall(m, n, k, (k, k, 2 * n), request)
+    if mode == "fp8_block":  # in the chip's own kind of FP8
+        call = dataclasses.replace(call, dtype=target.fp8_types[-1], scale_orders=("km", "nk"))
+    choice = select_object(call, target)
     yield "runs", f"AITER's {choice.gemm.file}" if choice.gemm else "bimetal's kernel, on the shuffled weight"
     for index, reason in enumerate(choice.reasons):
         yield "" if index else "because", reason
     if choice.gemm is None:
-        yield from _kernel_lines(shape, Variant(torch.int8, shuffle_rows=WEIGHT_LAYOUT[0]), target)
+        variant = Variant(call.dtype, Variant.of_mode(mode).summation, rows)
+        yield from _kernel_lines(shape, variant, target)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -78,19 +100,13 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.dtype != "int8" and not target.fp8_types:
         raise ValueError(f"--dtype is {arguments.dtype}, but {target.name} has no FP8 matrix units; use int8")
     shape = Shape(arguments.m, arguments.n, arguments.k, arguments.batch)
-    settings = {
-        name: value for name in ("split_k", "sub_m", "sub_n") if (value := getattr(arguments, name)) is not None
-    }
-    if settings and not arguments.aiter:
-        raise ValueError("--split-k, --sub-m and --sub-n describe a gemm_a8w8_asm call; add --aiter")
-    if arguments.aiter and (arguments.dtype, shape.batch) != ("int8", 1):
-        raise ValueError(f"--dtype is {arguments.dtype} and --batch is {shape.batch}; --aiter takes int8 and 1")
+    request = _request(arguments)
     lines: list[tuple[str, object]] = [
         ("problem", f"M={shape.m} N={shape.n} K={shape.k} batch={shape.batch}, {arguments.dtype}"),
         ("chip", f"{target.name} with {target.processors} processors ({origin})"),
     ]
-    if arguments.aiter:
-        lines += _aiter_lines(shape, settings, target)
+    if request:
+        lines += _aiter_lines(shape, arguments.dtype, request, target)
     else:
         lines += _kernel_lines(shape, Variant.of_mode(arguments.dtype), target)
     for label, text in lines:

@@ -1,1 +1,5 @@
-"""AITER's a8w8 GEMM, on its own code objects where they can run."""
+"""AITER's asm GEMMs, on its own code objects where they can run."""
+
+from bimetal.ops.aiter import cases
+
+__all__ = ["cases"]

@@ -1,24 +1,19 @@
-"""gemm_a8w8_asm."""
+"""gemm_a8w8_asm, with the arguments that it had in AITER's earlier releases."""
 
-import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bimetal.backends.selector import find_gpu
 from bimetal.formats import FLOAT_TYPES, Format
-from bimetal.ops.aiter.launch import plan_object
-from bimetal.ops.core.cases import ROUNDING, Case, Inputs, check_cases
+from bimetal.ops.aiter.plan import plan_asm
 from bimetal.ops.core.checks import check_integer, check_tensor
 from bimetal.ops.core.op import declare
 from bimetal.ops.core.plans import Plan
 from bimetal.ops.core.refusals import calling, one_of, shape_error
-from bimetal.ops.gemm.problem import Operands, Options, check_k
-from bimetal.ops.gemm.shuffle import needing_layout, shuffle_weight
-from bimetal.ops.gemm.shuffled import plan_shuffled
-from bimetal.tiles.aiter import MAX_SPLIT_K, WEIGHT_LAYOUT, AiterCall, select_object
+from bimetal.ops.gemm.problem import Operands, check_k
+from bimetal.ops.gemm.shuffle import needing_layout
+from bimetal.tiles.aiter import MAX_SPLIT_K, WEIGHT_LAYOUT, Request
 
 
 @declare(writes=["out"], converts={"B": needing_layout("B", WEIGHT_LAYOUT)})
@@ -54,12 +49,8 @@ def gemm_a8w8_asm(
     """
     sizes = {"sub_m": sub_m, "sub_n": sub_n, "pad_a": pad_a, "pad_b": pad_b, "pad_c": pad_c, "splitK": splitK}
     _check(A, B, out, {"A_scale": A_scale, "B_scale": B_scale, "bias": bias}, sizes)
-    gpu, call = find_gpu(A.device), _describe(A, B, out, (A_scale, B_scale, bias), (sub_m, sub_n, splitK))
-    if gpu and (gemm := select_object(call, gpu.target).gemm):
-        return plan_object(gemm, call, gpu)
-    options = Options(shuffle_rows=WEIGHT_LAYOUT[0])
-    plan = calling({"a": "A", "b": "B"}, plan_shuffled, Operands(A, B, A_scale, B_scale, bias, out), options)
-    return lambda a, b, a_scale, b_scale, out, bias: plan(*Operands(a, b, a_scale, b_scale, bias, out))
+    request = Request(WEIGHT_LAYOUT, 1 << splitK, (sub_m, sub_n))
+    return calling({"a": "A", "b": "B"}, plan_asm, Operands(A, B, A_scale, B_scale, bias, out), request)
 
 
 def _check(a: Tensor, b: Tensor, out: Tensor, vectors: dict[str, Any], sizes: dict[str, int]) -> None:
@@ -91,27 +82,3 @@ def _check(a: Tensor, b: Tensor, out: Tensor, vectors: dict[str, Any], sizes: di
                 f"{pad_name} is {pad}, but the rows of {name} are {matrix.stride(0)} apart; "
                 f"{name} must be the first {cols} columns of a buffer with {cols + pad}"
             )
-
-
-def _describe(a: Tensor, b: Tensor, out: Tensor, vectors: tuple[Any, ...], tiling: tuple[int, int, int]) -> AiterCall:
-    (m, k), n = a.shape, len(b)
-    lda, ldc = (matrix.stride(0) if m > 1 else matrix.shape[1] for matrix in (a, out))
-    row_bytes = (lda, b.shape[1], ldc * out.itemsize)
-    is_dense = a.stride(1) == out.stride(1) == 1 and lda >= k and b.is_contiguous()
-    is_aligned = all(offset % 16 == 0 for offset in (*row_bytes, a.data_ptr(), b.data_ptr(), out.data_ptr()))
-    has_plain_vectors = all(
-        vector is None or (vector.dtype == torch.float32 and vector.numel() == length and vector.is_contiguous())
-        for vector, length in zip(vectors, (m, n, n), strict=True)
-    )
-    return AiterCall(m, n, k, row_bytes, *tiling, out.dtype, is_dense and is_aligned, has_plain_vectors)
-
-
-@check_cases
-def _cases(_: object) -> Iterator[Case]:
-    def run(split_k: int, inputs: Inputs) -> list[Tensor]:
-        a, b, a_scale, b_scale = inputs.problem(70, 256, 512, torch.int8)
-        b, out = shuffle_weight(b, WEIGHT_LAYOUT), inputs.filled(70, 256, dtype=torch.bfloat16)
-        return [gemm_a8w8_asm(a, b, a_scale, b_scale, out, inputs.normal(256), splitK=split_k)]
-
-    for split_k in (0, 2):  # AITER's objects, where they run, round in their own way
-        yield Case("gemm_a8w8_asm", f"splitK={split_k}", functools.partial(run, split_k), 2 * ROUNDING)

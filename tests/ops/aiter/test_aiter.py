@@ -1,4 +1,4 @@
-"""gemm_a8w8_asm: on our kernel on every backend, and on AITER's own objects on an emulated gfx942."""
+"""The earlier gemm_a8w8_asm: on our kernel on every backend, and on AITER's own objects on an emulated gfx942."""
 
 import shutil
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from bimetal.backends.amd.aiter_manifest import SHIPPED
 from bimetal.backends.targets import find_target
 from bimetal.backends.yaml_files import FileError
 from bimetal.cli import main
-from bimetal.tiles.aiter import AiterCall, select_object
+from bimetal.tiles.aiter import AiterCall, Request, select_object
 from tests import emulator
 from tests.emulator.aiter_objects import hsa_folder
 from tests.support import Guarded, assert_gemm, assert_same_bits, embedded, random_operand, random_problem
@@ -289,11 +289,12 @@ def test_an_empty_output_launches_nothing(objects):
     ids=["B", "A", "out"],
 )
 def test_tensors_of_2_gib_are_kept_from_the_objects(objects, inside, outside):
+    request = Request((32, 16), tile=(128, 128))
     first, second = (
-        select_object(AiterCall(*s, (s[2], s[2], 2 * s[1])), find_target("gfx942")) for s in (inside, outside)
+        select_object(AiterCall(*s, (s[2], s[2], 2 * s[1]), request), find_target("gfx942")) for s in (inside, outside)
     )
     assert (first.gemm.symbol, second.gemm) == (M128, None)
-    assert "a tensor may span at most" in second.reasons[0]
+    assert any("noSplitK.co: a tensor may span at most" in reason for reason in second.reasons)
 
 
 def explain(capsys, *arguments):
@@ -341,11 +342,17 @@ def test_a_yaml_edit_adds_an_object(objects, monkeypatch, tmp_path):
     ("old", "new", "error", "message"),
     [
         ("version: 1", "version: 2", FileError, "manifest.yaml:3: version is 2"),
-        ("threads:", "thread:", FileError, "manifest.yaml:5: unknown key 'thread'; did you mean 'threads'"),
+        ("threads:", "thread:", FileError, "manifest.yaml:6: unknown key 'thread'; did you mean 'threads'"),
         ("file: gemm", "file: ../gemm", FileError, "file is '../gemm.*; it must be a path below"),
         ("file: gemm", "file: /gemm", FileError, "file is '/gemm.*; it must be a path below"),
         ("ks: count", "ks: linear", FileError, "ks is 'linear'; it must be log2 or count"),
-        ("ldc, ks]", "ldc]", FileError, "arguments is .* it must list"),
+        ("ldc, ks]", "ldc]", FileError, r"slices is \[2, 32\]; it must be \[1, 1\], since arguments has no ks"),
+        ("[c, a,", "[a,", FileError, "arguments is .* it must list"),
+        ("ldc, ks]", "ldc, ks, ks]", FileError, "arguments is .* it must list .* once each"),
+        ("ldc, ks]", "ldd, ks]", FileError, "arguments is .* and may have bias, lda"),
+        ("out_dtype: float16", "out_dtype: half", FileError, "out_dtype is 'half'; it must be bfloat16 or float16"),
+        ("order: km", "order: mk", FileError, "a_scale_order is 'mk'; it must be m or km"),
+        ("short_last_slice: true", "short_last_slice: 1", FileError, "short_last_slice is 1; it must be true or false"),
         ("[192, 128, 128]", "[192, 0, 128]", FileError, "tile has 0"),
         ("0x1344", "0x1348", bimetal.BackendError, "zeroing_store is 0x1348"),
     ],
