@@ -65,9 +65,8 @@ class AiterGemm:
             Field(f"{name}_{index}" if name in _UNUSED else name, SCALAR_TYPES[_ARGUMENT_TYPES[name]], self.slot_bytes)
             for index, name in enumerate(self.arguments)
         ]
-        return pack_layout("AiterArgs", fields)(
-            **{name: integers[name] for name in _INTEGERS if name in self.arguments}
-        )
+        taken = {name: value for name, value in integers.items() if name in self.arguments}
+        return pack_layout("AiterArgs", fields)(**taken)
 
 
 def _number(name: str, value: Any, most: int = _MAX_U32) -> int:

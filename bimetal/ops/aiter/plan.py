@@ -28,10 +28,8 @@ def plan_asm(operands: Operands, request: Request) -> Plan[Tensor]:
     return lambda a, b, a_scale, b_scale, out, bias: plan(*Operands(a, b, a_scale, b_scale, bias, out))
 
 
-def _is_dense_float32(value: object, count: int) -> bool:
-    return (
-        isinstance(value, Tensor) and (value.dtype, value.numel()) == (torch.float32, count) and value.is_contiguous()
-    )
+def _is_dense_float32(x: object, count: int) -> bool:
+    return isinstance(x, Tensor) and x.dtype == torch.float32 and x.numel() == count and x.is_contiguous()
 
 
 def _as_call(operands: Operands, request: Request, has_blocks: bool) -> AiterCall:
