@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from bimetal.backends.errors import BackendError, CompileError
 from bimetal.backends.jit.compiler import compile_source
 from bimetal.backends.targets import find_target
 from bimetal.cli import bench, main
+from bimetal.compat import aiter
 from bimetal.tiles.config import MODES
 from bimetal.tools.bench import grid, host, limit, peers, sections
 from bimetal.tools.bench.plot import curves
@@ -108,6 +110,7 @@ def test_the_grid_compares_like_with_like_and_survives_bad_peers(rig, monkeypatc
     monkeypatch.setitem(sys.modules, "humming.layer", None)
     monkeypatch.setitem(sys.modules, "deep_gemm", None)
     monkeypatch.setitem(sys.modules, "mslk", None)
+    monkeypatch.setitem(sys.modules, "aiter", None)
     monkeypatch.setenv("CUTLASS_PEERS", "nowhere")
     assert main(["bench", *SMALL]) == 0
 
@@ -138,6 +141,25 @@ def test_the_grid_compares_like_with_like_and_survives_bad_peers(rig, monkeypatc
 def test_torchs_own_peers_pass_the_check(rig):
     assert main(["bench", *SMALL, "--modes", "int8", "--peers", "torch", "bf16"]) == 0
     assert set(saved()["sections"]["gemm"][1]["peer_us"]) == {"int_mm_unscaled", "bf16_matmul"}
+
+
+def test_amds_peers_pass_the_check_on_a_stand_in_for_aiter(rig, monkeypatch):
+    def hipb_mm(a, columns, solution_index, out_dtype, scaleA, scaleB, bpreshuffle):
+        assert (scaleA.shape, scaleB.shape) == ((len(a), 1), (1, columns.shape[1]))
+        matmul = aiter.gemm_a8w8_bpreshuffle if bpreshuffle else aiter.gemm_a8w8
+        return matmul(a, columns.t(), scaleA, scaleB, dtype=out_dtype)
+
+    stand_in = mock.Mock(**{name: getattr(aiter, name) for name in aiter.__all__}, hipb_mm=hipb_mm)
+    monkeypatch.setitem(sys.modules, "aiter", stand_in)
+    monkeypatch.setattr(peers, "_hipblaslt_matmul", functools.cache(peers._hipblaslt_matmul.__wrapped__))
+    assert main(["bench", *SMALL, "--peers", "aiter", "hipblaslt"]) == 0
+    stand_in.hipb_create_extension.assert_called_once()
+    rows = saved()["sections"]["gemm"]
+    assert [row["peer_failures"] for row in rows] == [{}] * 8
+    for row in rows:
+        names = ["aiter", "hipblaslt"] if row["mode"] in ("fp8", "fp8_fast") else ["aiter"]
+        assert sorted(row["peer_us"]) == names
+        assert set(row["errors"]) > {f"{name}/{weight}" for name in names for weight in ("plain", "shuffled")}
 
 
 def test_a_wrong_result_of_ours_gets_no_time_and_fails_the_run(rig, monkeypatch, capsys):

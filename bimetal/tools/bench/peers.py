@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bimetal.ops.gemm.shuffle import shuffle_weight
 from bimetal.tools.timing.contest import Call
 from bimetal.tools.timing.operands import Operand
 
@@ -144,4 +145,53 @@ def _mslk(mode: str, weight: Operand, copies: list[Tensor]) -> Contestants:
         yield "mslk_fast", functools.partial(by_row, True)
 
 
-PEERS = {"torch": _torch, "bf16": _bf16, "cutlass": _cutlass, "deepgemm": _deepgemm, "humming": _humming, "mslk": _mslk}
+def _aiter(mode: str, weight: Operand, copies: list[Tensor]) -> Contestants:
+    """Each call takes its kernel from AITER's tuned tables."""
+    aiter, shuffled = importlib.import_module("aiter"), [shuffle_weight(q) for q in copies]
+
+    def bind(gemm: Any, weights: list[Tensor], *rest: Tensor) -> Bind:
+        return lambda a: lambda i: gemm(a.q, weights[i], a.scale, weight.scale, *rest)
+
+    def by_column(a: Operand) -> Call:
+        scale = a.scale.t().contiguous().t()
+        return lambda i: aiter.gemm_a8w8_blockscale_bpreshuffle(a.q, shuffled[i], scale, weight.scale)
+
+    yield "aiter/plain", bind(aiter.gemm_a8w8_blockscale if mode == "fp8_block" else aiter.gemm_a8w8, copies)
+    if mode == "int8":  # its asm must have a bias
+        yield "aiter/shuffled", bind(aiter.gemm_a8w8_ASM, shuffled, weight.scale.new_zeros(1, len(weight.q)))
+    else:
+        yield "aiter/shuffled", by_column if mode == "fp8_block" else bind(aiter.gemm_a8w8_bpreshuffle, shuffled)
+
+
+@functools.cache
+def _hipblaslt_matmul() -> Any:
+    aiter = importlib.import_module("aiter")
+    aiter.hipb_create_extension()  # each call would allocate another workspace
+    return aiter.hipb_mm
+
+
+def _hipblaslt(mode: str, weight: Operand, copies: list[Tensor]) -> Contestants:
+    """Through AITER's binding, which unlike torch's reaches the kernels for shuffled weights."""
+    if mode != "fp8":
+        return
+    matmul = functools.partial(
+        _hipblaslt_matmul(), solution_index=-1, out_dtype=torch.bfloat16, scaleB=weight.scale.t()
+    )
+
+    def bind(columns: list[Tensor], is_shuffled: bool) -> Bind:
+        return lambda a: lambda i: matmul(a.q, columns[i], scaleA=a.scale, bpreshuffle=is_shuffled)
+
+    yield "hipblaslt/plain", bind([q.t() for q in copies], False)
+    yield "hipblaslt/shuffled", bind([shuffle_weight(q).t() for q in copies], True)
+
+
+PEERS = {
+    "torch": _torch,
+    "bf16": _bf16,
+    "cutlass": _cutlass,
+    "deepgemm": _deepgemm,
+    "humming": _humming,
+    "mslk": _mslk,
+    "aiter": _aiter,
+    "hipblaslt": _hipblaslt,
+}
