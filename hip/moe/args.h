@@ -31,7 +31,7 @@ struct CutGroupsArgs {
 
 struct RouteArgs {
   Indices ids;
-  Indices expert_map;   // may be null
+  Indices expert_map;
   const float* scales;  // [tokens, scale_count]
   BandTable up_bands;
   BandTable down_bands;
@@ -44,7 +44,8 @@ struct RouteArgs {
   i32 slots;
   i32 block_slots;
   i32 experts;
-  i32 id_count;  // the length of expert_map, if there is one
+  i32 map_length;
+  bool has_map;  // an empty one has no address either
 };
 
 // A row of `out` is the sum of `terms` slots in a row.

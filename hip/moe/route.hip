@@ -12,7 +12,7 @@ namespace {
 // Or -1.
 BIMETAL_INLINE int expert_of(const RouteArgs& args, u32 slot) {
   u64 id = read(args.ids, slot / args.top, slot % args.top);
-  if (args.expert_map.data) id = id < u64(args.id_count) ? read(args.expert_map, id) : -1;
+  if (args.has_map) id = id < u64(args.map_length) ? read(args.expert_map, id) : -1;
   return id < u64(args.experts) ? id : -1;
 }
 

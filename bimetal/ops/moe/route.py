@@ -45,7 +45,7 @@ def plan_route(
     set_indices(args.ids, ids)
     if expert_map is not None:
         set_indices(args.expert_map, expert_map)
-        args.id_count = len(expert_map)
+        args.has_map, args.map_length = True, len(expert_map)
     set_divisor(args.top, ids.shape[1])
     set_divisor(args.slots_per_row, slots_per_row)
     set_divisor(args.scale_count, scale_count)
