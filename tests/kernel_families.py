@@ -18,6 +18,7 @@ from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.ops.gemm.problem import Operands, Options
 from bimetal.ops.quantize.zero_point import quantize_with_zero_point
 from tests.fused_oracle import assert_quantized, check_gated_build
+from tests.moe_oracle import assert_moe, check_grouped_build, on, random_layer
 from tests.ops.quantize.test_fused import both_ops
 from tests.ops.quantize.test_quantize import GRANULARITIES, activations, expected
 from tests.support import (
@@ -39,6 +40,7 @@ def features(build):
     summation = variant.summation_on(build.target)
     found = {summation, str(variant.dtype)} | ({"shuffled"} if variant.shuffle_rows else set())
     found |= {variant.gating, f"{variant.gating} {summation}"} if variant.gating else set()
+    found |= {f"{variant.grouping} {summation}"} if build.is_grouped else set()
     if build.tile.loop == "wgmma":
         structure = {
             "split-K cluster": build.max_split_k > 1,
@@ -55,6 +57,8 @@ def features(build):
             "block scales under multicast": summation == "block" and tile.multicast > 1,
             "block scales in a split": summation == "block" and build.max_split_k > 1,
             "strips under multicast": variant.gating and tile.cluster_m > 1,
+            f"{variant.grouping} under multicast": build.is_grouped and tile.multicast > 1,
+            f"{variant.grouping} with teams": build.is_grouped and tile.teams > 1,
         }
         found |= {name for name, holds in structure.items() if holds}
     return {f"{tile.loop} {name}" for name in found}
@@ -77,6 +81,10 @@ def launch_gemm(build, device):
     activation = "relu" if variant.shuffle_rows else None
     whole = (tile.m + 5, 2 * tile.n + 32, (tile.stages // 2 + 1) * tile.k + 32), 1, torch.bfloat16
     split = (5, 32, 2 * tile.k + 32), min(3, build.max_split_k), torch.int8
+    if build.is_grouped:
+        for (m, n, k), split_k, out_dtype in (whole, split):
+            check_grouped_build(build, device, [3, 0, m], n, k + -k % 512 * (split_k == 1), split_k, out_dtype)
+        return
     if variant.gating:
         for (m, n, k), split_k, out_dtype in (whole, split):
             check_gated_build(build, device, m, n // 2, k + -k % 512, split_k, out_dtype)
@@ -126,6 +134,15 @@ def launch_quantizers(device):
         assert_same_bits(total, x + residual)
 
 
+def launch_moe(device):
+    """With ids that name no expert, and enough slots for several blocks to sort. Whole runs, and then not."""
+    for tokens, width in ((600, 32), (3, 20)):
+        layer = random_layer(tokens, 2, 3, width, 16, torch.int8) | {"topk_ids": torch.randint(-40, 5, (tokens, 2))}
+        layer["topk_ids"][0] = 1
+        layer |= {"expert_map": torch.tensor([2, 0, 1, -1]), "weights_on_input": tokens == 3}
+        assert_moe(bimetal.moe(**on(device, layer)).cpu(), layer)
+
+
 def launch_all(gpu, loop=None):
     """Yields the name of each family before launching it, so that a report follows the name."""
     torch.manual_seed(0)
@@ -136,6 +153,8 @@ def launch_all(gpu, loop=None):
                 launch_gemm(build, gpu.device)
     yield "quantizers"
     launch_quantizers(gpu.device)
+    yield "moe"
+    launch_moe(gpu.device)
     for case in all_cases(gpu.target):
         if case.group == "attention helpers":
             yield case.name

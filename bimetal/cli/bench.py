@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from bimetal.cli.options import positive, weight_shape
+from bimetal.cli.options import moe_size, positive, weight_shape
 from bimetal.tiles.config import MODES
+from bimetal.tools.bench.moe_peers import MOE_PEERS
 from bimetal.tools.bench.peers import PEERS
 from bimetal.tools.bench.plot import check_can_plot, save_plot
 from bimetal.tools.bench.report import heading, section_report
@@ -20,10 +21,18 @@ HOPPER_PEAK_TOPS = 1700
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--sections", nargs="+", choices=[*SECTIONS, "all"], help="default: gemm, or all that --from's file has")
+    add("section", nargs="?", choices=[*SECTIONS, "all"], help="short for --sections with this one")
     add("--modes", nargs="+", choices=MODES, help="default: all that the GPU has")
     add("--tokens", nargs="+", type=positive, default=TOKENS, metavar="M", help="default: %(default)s")
     add("--weights", nargs="+", type=weight_shape, metavar="NxK", help="default: layers of Llama 8B and 70B")
-    add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="default: all; give none to run alone")
+    add("--moe", nargs="+", type=moe_size, metavar="ExTOPxHxI", help="default: Qwen3's, DeepSeek-V3's and Mixtral's")
+    add(
+        "--peers",
+        nargs="*",
+        choices=(peers := [*PEERS | MOE_PEERS]),
+        default=peers,
+        help="default: all; give none to run alone",
+    )
     add("--peak-tops", type=positive, help=f"the limit's 8-bit rate (default on Hopper: {HOPPER_PEAK_TOPS})")
     add("--json", type=Path, default=Path("bench.json"), metavar="FILE", help="where results go (default: %(default)s)")
     add("--plot", type=Path, metavar="FILE", help="draw speed by M, as .png, .svg or .pdf")
@@ -32,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _measure(arguments: argparse.Namespace) -> Results:
     rig = Rig.open()
-    settings = Settings(rig.usable_modes(arguments.modes), arguments.peers, arguments.tokens, arguments.weights)
+    settings = Settings(
+        rig.usable_modes(arguments.modes), arguments.peers, arguments.tokens, arguments.weights, arguments.moe
+    )
     results = Results.start(rig, arguments.peak_tops or (HOPPER_PEAK_TOPS if rig.target.is_hopper else None))
     results.save(arguments.json)  # a bad path should fail before any time is spent
     say(heading(results))
@@ -58,6 +69,8 @@ def _report_saved(arguments: argparse.Namespace) -> Results:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.section:
+        arguments.sections = [arguments.section, *(arguments.sections or ())]
     if arguments.plot:
         check_can_plot(arguments.plot)
     results = _report_saved(arguments) if arguments.saved else _measure(arguments)

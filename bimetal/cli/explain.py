@@ -9,6 +9,7 @@ from bimetal.backends.targets import Target, find_target
 from bimetal.cli.options import positive
 from bimetal.tiles.aiter import MAX_SPLIT_K, PRESENT_LAYOUT, WEIGHT_LAYOUT, AiterCall, Request, select_object
 from bimetal.tiles.config import MODES, Shape, Variant
+from bimetal.tiles.groups import MoeSize, expected_groups
 from bimetal.tiles.loops.loop import Loop
 from bimetal.tiles.selection import select_tile
 
@@ -23,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", help="such as sm_89 or gfx942 (default: this machine's GPU)")
     parser.add_argument("--processors", type=positive, help="SMs or compute units (default: the chip's)")
     parser.add_argument("--batch", type=positive, default=1, help="how many weights a batched call has")
+    parser.add_argument("--experts", type=positive, metavar="E", help="explain grouped_gemm, with M rows in all")
+    parser.add_argument("--top", type=positive, help="with --experts, explain moe: M tokens, and `up` is [E, N, K]")
     aiter = parser.add_argument_group("AITER's asm calls")
     aiter.add_argument("--aiter", action="store_true", help="explain one of them instead of a gemm call")
     aiter.add_argument("--split-k", type=int, choices=range(MAX_SPLIT_K + 1), metavar="LOG2", help="the earlier splitK")
@@ -56,7 +59,21 @@ def _kernel_lines(shape: Shape, variant: Variant, target: Target) -> Iterable[tu
     yield "chosen by", choice.reason
     yield "threads", f"{choice.build.threads} per block"
     yield "shared memory", f"{choice.build.shared_bytes} of {target.shared_bytes} bytes"
-    yield "blocks", _blocks(choice.build, shape)
+    yield "blocks", "at most " * choice.build.is_grouped + _blocks(choice.build, shape)
+
+
+def _grouped_lines(shape: Shape, variant: Variant, top: int | None, target: Target) -> Iterable[tuple[str, object]]:
+    gemms = [(shape, dataclasses.replace(variant, grouping="grouped"))]
+    if top is not None:
+        if shape.n % 2:
+            raise ValueError(f"N is {shape.n}; with --top it is 2I, and must be even")
+        gemms = MoeSize(shape.batch, top, shape.k, shape.n // 2).gemms(shape.m, variant)
+    groups, rows = expected_groups(gemms[0][0])
+    yield "expected", f"{rows:.1f} tokens for each of {groups} experts"
+    for name, (own, own_variant) in zip(("up", "down"), gemms, strict=False):
+        if top is not None:
+            yield name, f"M={own.m} N={own.n} K={own.k}"
+        yield from _kernel_lines(own, own_variant, target)
 
 
 def _request(arguments: argparse.Namespace) -> Request | None:
@@ -99,7 +116,11 @@ def run(arguments: argparse.Namespace) -> int:
     target = dataclasses.replace(target, processors=arguments.processors or target.processors)
     if arguments.dtype != "int8" and not target.fp8_types:
         raise ValueError(f"--dtype is {arguments.dtype}, but {target.name} has no FP8 matrix units; use int8")
-    shape = Shape(arguments.m, arguments.n, arguments.k, arguments.batch)
+    if arguments.top and not arguments.experts:
+        raise ValueError(f"--top is {arguments.top}, but there are no --experts to pick from")
+    if arguments.experts and (arguments.aiter or arguments.batch != 1):
+        raise ValueError(f"--experts is {arguments.experts}; it does not go with --aiter or --batch")
+    shape = Shape(arguments.m, arguments.n, arguments.k, arguments.experts or arguments.batch)
     request = _request(arguments)
     lines: list[tuple[str, object]] = [
         ("problem", f"M={shape.m} N={shape.n} K={shape.k} batch={shape.batch}, {arguments.dtype}"),
@@ -107,6 +128,8 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     if request:
         lines += _aiter_lines(shape, arguments.dtype, request, target)
+    elif arguments.experts:
+        lines += _grouped_lines(shape, Variant.of_mode(arguments.dtype), arguments.top, target)
     else:
         lines += _kernel_lines(shape, Variant.of_mode(arguments.dtype), target)
     for label, text in lines:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from bimetal.backends.targets import Target
 from bimetal.tiles.config import Shape, TileConfig, Variant
 from bimetal.tiles.costs import Costs
-from bimetal.tiles.groups import grouped_microseconds
+from bimetal.tiles.groups import grouped_microseconds, short_enough
 from bimetal.tiles.loops import LOOPS, build_loop
 from bimetal.tiles.loops.loop import Loop
 from bimetal.tiles.rounding import ceil_div
@@ -83,13 +83,15 @@ def with_split(build: Loop, split_k: int) -> Loop:
     return dataclasses.replace(build, tile=dataclasses.replace(build.tile, split_k=split_k))
 
 
-def _microseconds(build: Loop, shape: Shape, split_k: int, costs: Costs) -> float:
+def predicted_microseconds(build: Loop, shape: Shape, split_k: int, costs: Costs) -> float:
     return (grouped_microseconds if build.is_grouped else type(build).microseconds)(build, shape, split_k, costs)
 
 
 def _fastest(builds: Sequence[Loop], shape: Shape, costs: Costs) -> tuple[float, Loop, int]:
     options = (
-        (_microseconds(build, shape, k, costs), build, k) for build in builds for k in useful_splits(build, shape)
+        (predicted_microseconds(build, shape, k, costs), build, k)
+        for build in builds
+        for k in useful_splits(build, shape)
     )
     return min(options, key=lambda option: option[0])
 
@@ -97,8 +99,6 @@ def _fastest(builds: Sequence[Loop], shape: Shape, costs: Costs) -> tuple[float,
 @functools.lru_cache(maxsize=1024)
 def _shortlist(n: int, k: int, batch: int, variant: Variant, target: Target, loop: str) -> tuple[Loop, ...]:
     builds, costs = list(candidate_builds(variant, target, loop)), costs_for(target.name, loop)
-    if variant.schedule == "grouped":
-        return tuple(builds)  # they are few
     shapes = [Shape(m, n, k, batch) for m in _SAMPLE_TOKENS]
     times = {build: [_fastest([build], shape, costs)[0] for shape in shapes] for build in builds}
     best = list(map(min, zip(*times.values(), strict=True)))
@@ -130,7 +130,11 @@ def select_tile(shape: Shape, variant: Variant, target: Target, config: TileConf
         if build.tile.loop == loop or not os.environ.get("BIMETAL_LOOP"):
             return fitted(build, f"the row at {row.place}")
 
-    shortlist = _shortlist(shape.n, shape.k, shape.batch, variant, target, loop)
+    shortlist: Sequence[Loop]
+    if variant.schedule == "grouped":  # these are few already
+        shortlist = short_enough(list(candidate_builds(variant, target, loop)), shape)
+    else:
+        shortlist = _shortlist(shape.n, shape.k, shape.batch, variant, target, loop)
     microseconds, build, split_k = _fastest(shortlist, shape, costs_for(target.name, loop))
     place = candidate_builds(variant, target, loop)[build]
     reason = f"the cost model, which expects {microseconds:.1f} us on {target.processors} processors from {place}"

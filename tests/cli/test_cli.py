@@ -1,6 +1,7 @@
 """explain, info and demo."""
 
 import importlib.util
+import re
 import socket
 from pathlib import Path
 
@@ -53,6 +54,18 @@ def test_explain_names_the_row(overlay, capsys):
     for part in (TILE, "the row at mine.yaml:4", "128 per block", "24: 12 tiles x 2 slices of K"):
         assert part in text
     assert "the cost model" in output(capsys, "explain 64 128 1024 --dtype fp8 --arch sm_89")
+
+
+def test_explain_knows_the_grouped_gemm_and_the_moe_layer(capsys):
+    text = output(capsys, "explain 2048 512 512 --experts 64 --arch gfx942")
+    assert re.search(
+        r"expected +32.0 tokens for each of 64 experts\ntile .*m: 64,.*blocks +at most 760", text, re.DOTALL
+    )
+    text = output(capsys, "explain 1 1536 2048 --experts 128 --top 8 --dtype fp8_block --arch sm_90a")
+    assert re.search(r"of 8 experts\nup +M=8 N=1536 K=2048\n.*n: 256.*down +M=8 N=2048 K=768", text, re.DOTALL)
+    assert "no --experts" in output(capsys, "explain 1 2 1 --top 2", 1)
+    assert "must be even" in output(capsys, "explain 1 3 1 --top 2 --experts 4", 1)
+    assert "I is 192" in output(capsys, "explain 1 384 128 --top 2 --experts 4 --dtype fp8_block", 1)
 
 
 def test_explain_refuses_what_no_chip_can_do(capsys):

@@ -17,7 +17,7 @@ from bimetal.backends.kernel_args import Field, layout, layout_assertions, pack_
 from bimetal.backends.nvidia.nvrtc import Nvrtc
 from bimetal.backends.targets import find_target
 from bimetal.ops.core.op import all_kernels
-from bimetal.ops.gemm.kernels import gated_variants, gemm_variants
+from bimetal.ops.gemm.kernels import gated_variants, gemm_variants, grouped_variants
 from bimetal.tiles.config import MODES, Shape, Variant
 from bimetal.tiles.loops import build_loop
 from bimetal.tiles.selection import default_loop, listed_builds, select_tile
@@ -55,20 +55,22 @@ def builds_on(target):
     )
     shuffled = list({build.tile: build for build in [*by_16, *by_32[::2]]}.values())
     gated = [build for variant in gated_variants(target) for build in listed_builds(variant, target)]
+    grouped = [build for variant in grouped_variants(target) for build in listed_builds(variant, target)]
     if target.is_hopper:
+        gated += [build for build in grouped if build.tile.loop == "wgmma"]
         gated = [dataclasses.replace(build, epilogue=name) for build in gated for name in build.epilogues]
         pairs = [*itertools.product(builds, EPILOGUES), *zip(zero_points + shuffled, itertools.cycle(EPILOGUES))]
         wgmma = [
             dataclasses.replace(build, epilogue=epilogue) for build, epilogue in pairs if build.tile.loop == "wgmma"
         ]
         return wgmma + gated + [build for build in builds if build.tile.loop == "mma"]
-    return builds + (zero_points + shuffled + gated)[TARGETS.index(target) % 3 :: 3]
+    return builds + (zero_points + shuffled + gated + grouped)[TARGETS.index(target) % 3 :: 3]
 
 
 def name_of(build):
     tile, variant = build.tile, build.variant
     fields = "_".join(map(str, vars(tile).values()))
-    weight = variant.gating or variant.shuffle_rows
+    weight = f"{variant.gating or variant.shuffle_rows}-{variant.grouping}"
     return f"{build.target.name}-{variant.mode}-{variant.summation}-{weight}-{build.epilogue}-{fields}"
 
 
@@ -104,9 +106,13 @@ def test_the_other_kernels(target):
 
 
 def builds_for_another_release(target):
-    """Every tile in every mode, and every other one gated. The epilogues take turns."""
+    """Every tile in every mode, and every other one gated or grouped. The epilogues take turns."""
     builds = [build for mode in MODES for build in listed_builds(Variant.of_mode(mode), target)]
-    builds += [build for variant in gated_variants(target) for build in listed_builds(variant, target)[::-2]]
+    builds += [
+        build
+        for variant in gated_variants(target) + grouped_variants(target)
+        for build in listed_builds(variant, target)[::-2]
+    ]
     builds = [build for build in builds if build.tile.loop == default_loop(target)]
     return [dataclasses.replace(build, epilogue=name) for build, name in zip(builds, itertools.cycle(EPILOGUES))]
 
@@ -147,7 +153,7 @@ def test_a_gpu_newer_than_nvrtc_gets_ptx_that_any_later_chip_can_run():
 def test_every_chip_gets_tiles_that_fit_its_shared_memory(capability):
     target = find_target(f"sm_{capability}")
     assert target.shared_bytes <= SHARED_KIB[capability] * 1024
-    for variant in gemm_variants(target) + gated_variants(target):
+    for variant in gemm_variants(target) + gated_variants(target) + grouped_variants(target):
         builds = [select_tile(Shape(m, 8192, 8192), variant, target).build for m in (1, 100, 8192)]
         assert max(build.shared_bytes for build in builds + listed_builds(variant, target)) <= target.shared_bytes
 

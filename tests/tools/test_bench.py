@@ -16,11 +16,12 @@ from bimetal.backends.targets import find_target
 from bimetal.cli import bench, main
 from bimetal.compat import aiter
 from bimetal.tiles.config import MODES
-from bimetal.tools.bench import grid, host, limit, peers, sections
+from bimetal.tiles.groups import MoeSize
+from bimetal.tools.bench import grid, host, limit, moe, peers, sections
 from bimetal.tools.bench.plot import curves
 from bimetal.tools.bench.results import Results
 from bimetal.tools.bench.settings import Settings
-from bimetal.tools.timing import operands
+from bimetal.tools.timing import experts, operands
 from bimetal.tools.timing.contest import Contest
 from bimetal.tools.timing.rig import Rig
 from tests.cpu_rig import CpuRig, install_cpu_rig
@@ -196,6 +197,41 @@ def test_the_fused_ops_face_torch_compile_and_a_copy_and_name_an_absent_vllm(rig
     for row in sections["fused"] + sections["gated"]:
         assert row["us"]
         assert "ModuleNotFoundError" in row["baseline_failure"] if "vLLM" in row["case"] else row["baseline_us"]
+
+
+def test_a_moe_layer_faces_each_peers_best_settings_with_both_routings(rig, monkeypatch, capsys):
+    def peer(mode, experts):
+        def bind(us, order, batch):
+            return lambda i: rig.clock.append(us) or bimetal.moe(*batch.layer(experts, order(i))[:7])
+
+        yield "triton/slow", functools.partial(bind, 9, lambda i: i)
+        yield "triton/quick", functools.partial(bind, 3, lambda i: i)
+        yield "triton/wrong", functools.partial(bind, 1, lambda i: 0)
+        yield "triton/for other sizes", lambda batch: None
+
+    monkeypatch.setitem(moe.MOE_PEERS, "triton", peer)
+    monkeypatch.setattr(moe, "moe", lambda *given, **options: rig.clock.append(2) or bimetal.moe(*given, **options))
+    monkeypatch.setitem(sys.modules, "humming", None)
+    command = ["bench", "moe", "--moe", "6x2x256x128", "--tokens", "1", "20", "--modes", "int8", "fp8_block"]
+    assert main([*command, "--peers", "triton", "humming"]) == 0
+    report, records = capsys.readouterr().out, saved()["sections"]["moe"]
+    assert [(each["routing"], each["us"], each["peer_us"]) for each in records[1:3]] == [
+        ("even", 2, {"triton": 3}),
+        ("skewed", 2, {"triton": 3}),
+    ]
+    assert records[0]["read_us"] == pytest.approx(1.5 * 2 / 6 / 32, abs=1e-3)  # two of six experts, in a graph of 32
+    assert cells(report, "fp8_block, skewed routing")[0][:4] == ["1.50", "1.50", "-", "1.50"]
+    assert "humming is absent from 8 rows" in report
+    assert "triton/wrong is absent" in report
+
+
+def test_skewed_routing_favours_some_experts(rig):
+    layer = experts.random_experts(rig, "int8", MoeSize(32, 2, 16, 16))
+    even, skewed = (
+        experts.random_batch(rig, layer, 2000, name).ids[0].flatten().bincount() for name in experts.ROUTINGS
+    )
+    assert even.max() < 2 * even.min()
+    assert skewed.max() > 10 * skewed.min()
 
 
 def test_a_fused_op_with_its_halves_swapped_fails(rig, monkeypatch):

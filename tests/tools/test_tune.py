@@ -7,9 +7,11 @@ import torch
 import bimetal
 from bimetal.cli import main
 from bimetal.tiles.config import Shape, TileConfig
+from bimetal.tiles.groups import MoeSize
 from bimetal.tiles.selection import select_tile
 from bimetal.tiles.tables import read_table
 from bimetal.tools.tune import trials
+from bimetal.tools.tune.fit import read_races
 from bimetal.tools.tune.model_shapes import model_weights
 from tests.cpu_rig import install_cpu_rig
 
@@ -60,7 +62,7 @@ def test_the_winners_become_what_is_selected(rig, monkeypatch, capsys):
     assert main([*TUNE, "--tokens", "40", "4", "100"]) == 0
     assert capsys.readouterr().out.count("(+25.0%)") == 3
     assert token_ranges() == [(41, 100), (5, 40), (1, 4)]
-    assert {build.kernel for build in trials._builds_to_try(rig, "int8")} == set(rig.compiled)
+    assert {build.kernel for build in trials._builds_to_try(rig, rig.variant("int8"))} == set(rig.compiled)
 
     monkeypatch.setenv("BIMETAL_CONFIGS", str(OUTPUT))
     bimetal.reload_configs()
@@ -208,3 +210,31 @@ def test_tune_launches_every_candidate_on_the_backend(backend, monkeypatch, tmp_
     monkeypatch.setattr("bimetal.tools.timing.operands.COLD_BYTES", 1)
     assert main([*TUNE, "--tokens", "4"]) == 0
     assert token_ranges() == [(1, 4)]
+
+
+def test_a_moe_layer_gets_rows_for_both_its_gemms_and_no_dense_gemm_takes_them(rig, monkeypatch, capsys):
+    winners = [
+        TileConfig("wgmma", 128, 256, 128, 4, 2, 4, store_buffers=1),
+        TileConfig("wgmma", 64, 256, 128, 4, 2, 5, store_buffers=1),
+    ]
+    plan_steps = trials.plan_steps
+
+    def timed(*arguments, tiles):
+        plan = plan_steps(*arguments, tiles=tiles)
+        return lambda layer: (
+            rig.clock.append(8 if tiles in ([winners[0], None], [None, winners[1]]) else 10) or plan(layer)
+        )
+
+    monkeypatch.setattr(trials, "plan_steps", timed)
+    command = ["tune", "--moe", "3x2x256x128", "--modes", "fp8_block", "--tokens", "2", "9", "--dump", "all.jsonl"]
+    assert main(command) == 0
+    assert token_ranges() == [(5, 18), (5, 18), (1, 4), (1, 4)]
+    assert {race[0].build.tile for race in read_races(Path("all.jsonl"))} == set(winners)
+    assert main(command) == 0
+    assert "0 shapes to tune, and 4 already" in capsys.readouterr().out
+
+    monkeypatch.setenv("BIMETAL_CONFIGS", str(OUTPUT))
+    bimetal.reload_configs()
+    gemms = MoeSize(3, 2, 256, 128).gemms(7, rig.variant("fp8_block"))
+    assert [select_tile(*gemm, rig.target).build.tile for gemm in gemms] == winners
+    assert "cost model" in select_tile(gemms[1][0], rig.variant("fp8_block"), rig.target).reason

@@ -1,5 +1,6 @@
 """A MoE layer's launches: quantize, sort, the gated GEMM, which gathers its tokens, the second GEMM, and the sum."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from bimetal.ops.moe.bands import choose_tile
 from bimetal.ops.moe.combine import plan_combine
 from bimetal.ops.moe.route import Routing, plan_route
 from bimetal.ops.quantize.scaled import plan_quantize
+from bimetal.tiles.config import TileConfig
 
 _UP_NAMES, _DOWN_NAMES = (
     {"a": name, "b": name, "a_scale": f"{name}_input_scale", "b_scale": f"{name}_scale", "bias": f"{name}_bias"}
@@ -48,8 +50,10 @@ class Layer(NamedTuple):
         return Operands(q, self.down, scale, self.down_scale, self.down_bias, bands=routing.down_bands)
 
 
-def plan_steps(layer: Layer, options: Options, weights_on_input: bool) -> Plan[Tensor]:
-    """For tokens that are a matrix. The plan takes a Layer."""
+def plan_steps(
+    layer: Layer, options: Options, weights_on_input: bool = False, tiles: Sequence[TileConfig | None] = (None, None)
+) -> Plan[Tensor]:
+    """For tokens that are a matrix. The plan takes a Layer. `tiles` replace the two GEMMs' selected ones."""
     x, (tokens, top), (experts, width, inner) = layer.x, layer.topk_ids.shape, layer.down.shape
     slots, is_static = max(tokens * top, 1), layer.up_input_scale is not None
     up_inputs, down_inputs = (
@@ -66,10 +70,12 @@ def plan_steps(layer: Layer, options: Options, weights_on_input: bool) -> Plan[T
     first = layer.up_operands(q, routing)
     second = layer.down_operands(q.new_empty(slots, inner), _like_scales(x, slots, inner, down_inputs), routing)
 
-    gating = options._replace(gating="gated")
+    gating = options._replace(config=tiles[0], gating="gated")
     gating = calling(_UP_NAMES, quantizing_options, first, gating, down_inputs, layer.down_input_scale)
     up_options, up_table = choose_tile(first, gating, share)
-    down_options, down_table = calling(_DOWN_NAMES, choose_tile, second, options._replace(activation=None), share)
+    down_options, down_table = calling(
+        _DOWN_NAMES, choose_tile, second, options._replace(activation=None, config=tiles[1]), share
+    )
     if x.numel() == 0:  # only now that every argument has been checked
         return lambda layer: layer.x.new_empty(layer.x.shape) if layer.out is None else layer.out
 

@@ -31,7 +31,7 @@ def bind_ours(
     return lambda i: gemm(a.q, copies[i], a.scale, weight.scale, bias, activation=activation, fast_accum=fast)
 
 
-def _time_read(rig: Rig, copies: list[Tensor]) -> tuple[float | None, dict[str, str]]:
+def time_read(rig: Rig, copies: list[Tensor]) -> tuple[float | None, dict[str, str]]:
     contest, found = Contest(rig, len(copies), launches=32), torch.zeros(1, dtype=torch.int32, device=rig.device)
 
     def read(prefetch_bytes: int, i: int) -> Tensor:
@@ -54,7 +54,7 @@ def _may_face(name: str, mode: str) -> bool:
     return not name.startswith(OURS) and (mode == "fp8_fast" or "fast" not in name)
 
 
-def _best_of_each_peer(times: dict[str, float], mode: str) -> dict[str, float]:
+def best_of_each_peer(times: dict[str, float], mode: str) -> dict[str, float]:
     slowest_first = sorted(times.items(), key=lambda item: -item[1])
     return {name.split("/")[0]: us for name, us in slowest_first if _may_face(name, mode)}
 
@@ -64,9 +64,9 @@ def _measure_weight(rig: Rig, settings: Settings, modes: Sequence[str], n: int, 
     data_mode = modes[0].removesuffix("_fast")
     weight = random_weight(rig, data_mode, n, k)
     copies = cold_copies(weight.q)
-    read_us, absent = _time_read(rig, copies)
+    read_us, absent = time_read(rig, copies)
     binds: dict[str, Bind] = {f"{OURS}/{mode}": functools.partial(bind_ours, mode, weight, copies) for mode in modes}
-    for peer in settings.peers:
+    for peer in (each for each in settings.peers if each in PEERS):
         try:
             found = PEERS[peer](data_mode, weight, copies)
             binds |= {name: bind for name, bind in found if any(_may_face(name, mode) for mode in modes)}
@@ -89,7 +89,7 @@ def _measure_weight(rig: Rig, settings: Settings, modes: Sequence[str], n: int, 
         failed = {name: why for contest in contests for name, why in contest.failed.items()}
         for mode in modes:
             ours = f"{OURS}/{mode}"
-            first, *second = ({"us": each.get(ours), "peer_us": _best_of_each_peer(each, mode)} for each in times)
+            first, *second = ({"us": each.get(ours), "peer_us": best_of_each_peer(each, mode)} for each in times)
             yield {
                 "mode": mode,
                 "m": m,

@@ -108,7 +108,8 @@ def with_own_tensors(layer: torch.nn.Module) -> torch.nn.Module:
     return twin
 
 
-def _humming(mode: str, weight: Operand, copies: list[Tensor]) -> Contestants:
+def humming_layer(mode: str, weight: Operand) -> Any:
+    """For a weight, or a stack of experts."""
     from humming.layer import HummingLayer
 
     dtype = "int8" if mode == "int8" else "float8e4m3"
@@ -117,12 +118,19 @@ def _humming(mode: str, weight: Operand, copies: list[Tensor]) -> Contestants:
     if mode == "fp8_block":
         weight_config = {"quant_method": "fp8", "weight_block_size": (128, 128)}
         input_config["group_size"] = 128
-    layer = HummingLayer(*weight.q.shape, weight_config, input_config, torch_dtype=torch.bfloat16).cuda()
+    *stack, n, k = weight.q.shape
+    options = {"num_experts": stack[0] if stack else None, "torch_dtype": torch.bfloat16}
+    layer = HummingLayer(n, k, weight_config, input_config, **options).cuda()
     if mode == "fp8_block":
         layer.load_from_tensors({"weight": weight.q, "weight_scale_inv": weight.scale})
     else:
         layer.load_from_unquantized(weight.real.bfloat16())
     layer.transform()
+    return layer
+
+
+def _humming(mode: str, weight: Operand, copies: list[Tensor]) -> Contestants:
+    layer = humming_layer(mode, weight)
     layers = [layer, *(with_own_tensors(layer) for _ in copies[1:])]
     yield "humming", lambda a: lambda i: layers[i](a.q, input_scale=a.scale)
 

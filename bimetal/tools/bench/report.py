@@ -16,6 +16,8 @@ def heading(results: Results) -> str:
 
 
 def _shape(record: Record) -> str:
+    if "model" in record:
+        return f"{record['model']}, {record['tokens']} tokens, {record['routing']}"
     return f"{record['n']}x{record['k']}, M={record['m']}"
 
 
@@ -41,8 +43,15 @@ def _mode_table(records: list[Record], share: Figure) -> str:
     return table(["N x K", "M", "bimetal", *peers, "speed", "of limit", "spaced", "best peer", "speed"], rows)
 
 
+def _phase(record: Record) -> str:
+    """A MoE layer is bound by its launches at one token, and by memory up to a thousand."""
+    if "model" in record:
+        return PHASES[(record["tokens"] > 1) + (record["tokens"] >= 1024)]
+    return phase_of(record["m"])
+
+
 def _means_row(label: str, records: list[Record], figure: Figure, form: str) -> list[str]:
-    phases = grouped(records, lambda record: phase_of(record["m"]))
+    phases = grouped(records, _phase)
     means = [
         number(geometric_mean(map(figure, part)), form) for part in (*(phases.get(p, []) for p in PHASES), records)
     ]
@@ -51,7 +60,7 @@ def _means_row(label: str, records: list[Record], figure: Figure, form: str) -> 
     return [label, *means, worst, f"{len(known)} of {len(records)}"]
 
 
-def _peer_notes(records: list[Record]) -> Iterator[str]:
+def _notes(records: list[Record]) -> Iterator[str]:
     reasons: dict[str, dict[tuple[str, str], str]] = {}
     for record in records:
         for peer, why in record["peer_failures"].items():
@@ -59,6 +68,7 @@ def _peer_notes(records: list[Record]) -> Iterator[str]:
     for peer, cases in reasons.items():
         (mode, shape), why = next(iter(cases.items()))
         yield f"- {peer} is absent from {len(cases)} rows, the first being {mode}, {shape}: {why}"
+    yield from (f"- FAILED: {r['mode']}, {_shape(r)}, {r['tile']}: {r['failure']}" for r in records if r["failure"])
 
 
 def _grid_blocks(records: list[Record], peak_tops: float | None) -> Iterator[str]:
@@ -83,8 +93,25 @@ def _grid_blocks(records: list[Record], peak_tops: float | None) -> Iterator[str
     if squares := [record for record in records if record["m"] == record["n"] == record["k"] == 4096]:
         rates = ([r["mode"], *(number(tops(r, us), ".0f") for us in (r["us"], best_peer_us(r)))] for r in squares)
         yield f"### TOPS at 4096x4096x4096\n\n{table(['mode', 'bimetal', 'best peer'], rates)}"
-    failures = [f"- FAILED: {r['mode']}, {_shape(r)}, {r['tile']}: {r['failure']}" for r in records if r["failure"]]
-    yield "\n".join([*_peer_notes(records), *failures])
+    yield "\n".join(_notes(records))
+
+
+def _moe_blocks(records: list[Record], peak_tops: float | None) -> Iterator[str]:
+    parts = grouped(records, lambda record: f"{record['mode']}, {record['routing']} routing")
+    for label, part in parts.items():
+        peers = sorted({peer for record in part for peer in record["peer_us"]})
+        rows = []
+        for record in part:
+            times = record["us"], *map(record["peer_us"].get, peers), limit_us(record, peak_tops)
+            rows.append(
+                [record["model"], record["tokens"], *(number(us, ".1f") for us in times), number(speed_over(record))]
+            )
+        columns = ["E x top x H x I", "tokens", "bimetal", *peers, "limit", "speed"]
+        yield f"### {label}, in microseconds\n\n{table(columns, rows)}"
+    header = ["mode", "1 token", "2 to 1023", "1024 or more", "all", "worst", "shapes"]
+    speeds = [_means_row(label, part, speed_over, ".2f") for label, part in parts.items()]
+    yield f"### Our speed over the best peer's (geometric means)\n\n{table(header, speeds)}"
+    yield "\n".join(_notes(records))
 
 
 def _duration(us: float | None) -> str:
@@ -110,7 +137,8 @@ def section_report(results: Results, name: str) -> str:
     section, records = SECTIONS[name], results.sections[name]
     blocks = [f"## {section.title}"]
     if records:
-        blocks += _grid_blocks(records, results.peak_tops) if name == "gemm" else _comparison_blocks(section, records)
+        beside_peers = {"gemm": _grid_blocks, "moe": _moe_blocks}.get(name)
+        blocks += beside_peers(records, results.peak_tops) if beside_peers else _comparison_blocks(section, records)
     if name in results.failures:
         blocks.append(f"FAILED: this section stopped early: {results.failures[name]}")
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -19,8 +19,17 @@ from bimetal.tools.bench.settings import Record
 from bimetal.tools.timing.rig import Rig
 
 VERSION = 1
-_PACKAGES = ("cuda-bindings", "hip-python", "triton", "sgl-deep-gemm", "deep-gemm", "humming-kernels", "mslk-cuda")
-_PACKAGES += ("vllm", "amd-aiter")
+_PACKAGES = (
+    "cuda-bindings",
+    "hip-python",
+    "triton",
+    "sgl-deep-gemm",
+    "deep-gemm",
+    "humming-kernels",
+    "mslk-cuda",
+    "vllm",
+    "amd-aiter",
+)
 
 
 def installed_version(package: str) -> str | None:

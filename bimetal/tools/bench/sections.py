@@ -8,6 +8,7 @@ from bimetal.tools.bench.comparisons import measure_epilogue, measure_linear, me
 from bimetal.tools.bench.fused import measure_fused, measure_gated
 from bimetal.tools.bench.grid import measure_grid
 from bimetal.tools.bench.host import measure_host
+from bimetal.tools.bench.moe import measure_moe
 from bimetal.tools.bench.results import Results
 from bimetal.tools.bench.settings import Record, Settings
 from bimetal.tools.bench.streaming import measure_bandwidth, measure_quantize
@@ -32,6 +33,7 @@ SECTIONS = {
     "quantize": Section(measure_quantize, "The per-token quantizer", "torch.compile", "speed"),
     "fused": Section(measure_fused, "Norm or gate, with the quantizer", "peer", "speed"),
     "gated": Section(measure_gated, "The gated GEMM", "baseline", "time"),
+    "moe": Section(measure_moe, "A whole MoE layer beside other libraries'", "best peer", "speed"),
 }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bimetal.tiles.config import Shape
+from bimetal.tiles.groups import MoeSize
 
 Record = dict[str, Any]  # one row of results, as it is saved
 Weight = tuple[int, int]  # N, K
@@ -13,6 +14,8 @@ TOKENS = (1, 16, 64, 128, 256, 1024, 4096)
 LLAMA_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 LLAMA_70B_SHARDS = ((1280, 8192), (8192, 1024))
 GATED_WEIGHTS = ((28672, 4096), (7168, 8192))  # gate and up of Llama 8B, and of a shard of Llama 70B
+# Qwen3-30B-A3B, one rank of eight of DeepSeek-V3, and one of two of Mixtral 8x7B.
+MOE_MODELS = (MoeSize(128, 8, 2048, 768), MoeSize(256, 8, 7168, 256), MoeSize(8, 2, 4096, 7168))
 PHASES = ("decode", "middle", "prefill")
 
 
@@ -26,6 +29,7 @@ class Settings:
     peers: Sequence[str] = ()
     tokens: Sequence[int] = TOKENS
     weights: Sequence[Weight] | None = None  # None leaves the choice to each section
+    moe_sizes: Sequence[MoeSize] | None = None
     square: int = 4096  # M, N and K wherever a section has one fixed size
     stream_bytes: int = 256 << 20  # the size of an input whose bandwidth is measured
 

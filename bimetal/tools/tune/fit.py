@@ -18,6 +18,7 @@ from bimetal.tiles.config import Shape, TileConfig, Variant
 from bimetal.tiles.costs import RATES, Costs
 from bimetal.tiles.loops import build_loop
 from bimetal.tiles.loops.loop import Loop
+from bimetal.tiles.selection import predicted_microseconds
 from bimetal.tiles.tables import VERSION, costs_for
 from bimetal.tools.output import progress, table
 
@@ -33,7 +34,7 @@ class Sample(NamedTuple):
     shape: Shape
 
     def predicted(self, costs: Costs) -> float:
-        return self.build.microseconds(self.shape, self.build.tile.split_k, costs)
+        return predicted_microseconds(self.build, self.shape, self.build.tile.split_k, costs)
 
 
 Race = list[Sample]  # the tiles that were timed together, fastest first
@@ -46,7 +47,8 @@ def read_races(path: Path) -> list[Race]:
         with (lzma.open if path.suffix == ".xz" else open)(path, "rb") as file:
             for row in (row for row in map(json.loads, filter(bytes.strip, file)) if row["us"] and row["us"] > 0):
                 target = dataclasses.replace(find_target(row["arch"]), processors=row["processors"])
-                build = shared_build(TileConfig.parse(row["tile"]), Variant.of_mode(row["mode"]), target)
+                variant = dataclasses.replace(Variant.of_mode(row["mode"]), grouping=row.get("schedule", "dense"))
+                build = shared_build(TileConfig.parse(row["tile"]), variant, target)
                 shape = Shape(*(row[name] for name in Shape._fields))
                 key = target, build.tile.loop, build.variant, shape, row.get("spaced")
                 races.setdefault(key, []).append(Sample(row["us"], build, shape))
