@@ -90,10 +90,10 @@ candidates:
     tile: {loop: wgmma, m: 128, n: 192, k: 128, warps_m: 8, warps_n: 1, stages: 4, store_buffers: 2}
   - schedule: grouped
     dtype: [int8, fp8_fast]
-    tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 8, warps_n: 1, stages: 4, store_buffers: 2}
+    tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 8, warps_n: 1, stages: 4, store_buffers: 1}
   - schedule: grouped
     dtype: [int8, fp8_fast]
-    tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 8, warps_n: 1, stages: 4, cluster_m: 2, store_buffers: 2, band: 4}
+    tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 8, warps_n: 1, stages: 4, cluster_m: 2, store_buffers: 1, band: 4}
   - schedule: grouped
     dtype: gated_gemm_quantize
     tile: {loop: wgmma, m: 16, n: 256, k: 128, warps_m: 4, warps_n: 2, stages: 6}

@@ -9,6 +9,7 @@
 namespace bimetal {
 
 constexpr int kTeams = BIMETAL_TEAMS;
+constexpr int kCoefficientSlots = BIMETAL_COEFFICIENT_SLOTS;  // one or two for each team
 constexpr int kStoreBuffers = BIMETAL_STORE_BUFFERS;  // per warp; with none, results leave straight from registers
 constexpr int kMulticast = kClusterM * kClusterN;
 // A slab is the 64 tokens that one wgmma multiplies, 16 for each warp of a warpgroup. A warpgroup has this many.
@@ -41,9 +42,9 @@ struct BlockMemory {
   u8 weights[kStages][kGroupsPerStep][kTileN * kSwizzleBytes];
   u8 store_buffers[greater(kConsumerWarps * kStoreBuffers * kStoreBufferBytes, 16)];
   ScaleWindow<Layout> windows[kWindows];
-  TileCoefficients coefficients[kTeams];
+  TileCoefficients coefficients[kCoefficientSlots];
   Ring<kStages> stage_ring;
-  Ring<kTeams> coefficient_ring;
+  Ring<kCoefficientSlots> coefficient_ring;
   Ring<kWindows> window_ring;
   Barrier turns[kTeams], slices_arrived[kTileWarps];
 };
@@ -52,13 +53,22 @@ static_assert(sizeof(BlockMemory::weights) >= (kComputedM - kTileM) * kSwizzleBy
 BIMETAL_INLINE u32 cluster_member() { return kMulticast > 1 ? rank_in_cluster() : 0; }
 
 // Visits the `first` of this block's tiles and `every` so many after it. A split launch has one tile for each block.
-template <class Visit>
+//
+// A load waits behind all the stages already requested, so the copy warp looks its next tile up a tile early, or memory
+// would fall idle between the two. The other warps then find that entry in L1.
+template <bool kLooksAhead = false, class Visit>
 BIMETAL_INLINE void for_own_work(const GemmArgs& args, int first, int every, Visit visit) {
   if (Schedule::kReadsMemory) await_previous_kernel();
   const int clusters = gridDim.x / kMulticast;
+  auto entry = Schedule::look_up(args, blockIdx.x / kMulticast);  // stale, and unused, in a block that has no work
 #pragma unroll 1
-  for (int index = blockIdx.x / kMulticast + first * clusters; index < Schedule::count(args); index += every * clusters)
-    visit(Schedule::find(args, index, cluster_member()));
+  for (int index = blockIdx.x / kMulticast + first * clusters; index < Schedule::count(args);
+       index += every * clusters) {
+    const Work work =
+        Schedule::find(args, index, kLooksAhead ? entry : Schedule::look_up(args, index), cluster_member());
+    if (kLooksAhead) entry = Schedule::look_up(args, lesser(index + every * clusters, Schedule::count(args) - 1));
+    visit(work);
+  }
 }
 
 // Called by each warp that read a stage. Under multicast every block's copy warp writes into it, so all are told.

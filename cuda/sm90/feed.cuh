@@ -99,7 +99,7 @@ BIMETAL_INLINE void prefetch_maps(const GemmArgs& args, const TensorMap& tokens,
 // the weight, but asking L2 for it is safe even so, since L2 is coherent.
 BIMETAL_INLINE void prefetch_operands(const GemmArgs& args) {
   if (Schedule::kReadsMemory) return prefetch_maps(args, args.a_maps.whole, args.b_maps.whole);
-  const Work work = Schedule::find(args, blockIdx.x / kMulticast, cluster_member());
+  const Work work = Schedule::find(args, blockIdx.x / kMulticast, {}, cluster_member());
   const auto tokens = token_boxes(args, work);
   const auto weights = weight_boxes(args, work);
   if (tokens.is_empty() || weights.is_empty()) return;
@@ -116,7 +116,7 @@ BIMETAL_INLINE void feed_operands(const GemmArgs& args, BlockMemory& shared) {
   constexpr int kWindowLead = greater(kWindowGroups - (kStages + 1) * kGroupsPerStep, 0);
   Ring<kStages>::Cursor stage;
   Ring<kWindows>::Cursor window;
-  for_own_work(args, 0, 1, [&](const Work& work) {
+  for_own_work</*kLooksAhead=*/true>(args, 0, 1, [&](const Work& work) {
     const int last_group = (work.first_step + work.steps) * kGroupsPerStep - 1;
     int next_window = work.first_step * kGroupsPerStep - groups_before(work);
     const auto tokens = token_boxes(args, work);
@@ -148,12 +148,12 @@ BIMETAL_INLINE void feed_operands(const GemmArgs& args, BlockMemory& shared) {
 BIMETAL_INLINE void feed_scales(const GemmArgs& args, BlockMemory& shared, int warp) {
   int thread = warp * kWarpSize + lane_index();
   const auto publish = [](Barrier& filled) {
-    kGathers ? filled.expect_own_copies() : await_copies_to_shared();  // waiting would hold up the tokens
+    kIsGrouped ? filled.expect_own_copies() : await_copies_to_shared();  // short tiles and gathered tokens cannot wait
     filled.arrive();
   };
   Ring<kStages>::Cursor stage;
   Ring<kWindows>::Cursor window;
-  Ring<kTeams>::Cursor slot;
+  Ring<kCoefficientSlots>::Cursor slot;
 
   for_own_work(args, 0, 1, [&](const Work& work) {
     await_previous_kernel();
@@ -185,7 +185,7 @@ BIMETAL_INLINE void feed_scales(const GemmArgs& args, BlockMemory& shared, int w
     publish(shared.coefficient_ring.filled[slot.slot]);
     slot.advance();
   });
-  if (kGathers) await_copies_to_shared();  // they may not outlive their thread
+  if (kIsGrouped) await_copies_to_shared();  // they may not outlive their thread
 }
 
 }  // namespace bimetal

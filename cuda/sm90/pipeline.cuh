@@ -64,7 +64,7 @@ class Pipeline {
 
   BIMETAL_INLINE const TileCoefficients& multiply(const Work& work, Accumulators<Layout>& accumulators) {
     // The turn also keeps a team from waiting on a stage two laps early, when the parity would mislead it.
-    if (kTeams > 1) shared_.turns[team()].await(coefficient_.lap ^ (team() == 0));
+    if (kTeams > 1) shared_.turns[team()].await(own_tiles_parity() ^ (team() == 0));
     if constexpr (!kPromotes) {
       multiply_in_place(work, accumulators);
     } else if constexpr (kReadsScalesAhead) {
@@ -73,7 +73,7 @@ class Pipeline {
       multiply_starting_ahead(work, accumulators);
     }
     shared_.coefficient_ring.await_filled(coefficient_);
-    return shared_.coefficients[team()];
+    return shared_.coefficients[coefficient_slot()];
   }
 
   BIMETAL_INLINE Exchange exchange(const Work& work) {
@@ -99,6 +99,11 @@ class Pipeline {
 
   BIMETAL_INLINE int team() const { return kTeams > 1 ? warp_ / kTileWarps : 0; }
 
+  // With one slot of coefficients for each team, it is always the same, and each tile is a lap.
+  static constexpr bool kLoadsAhead = kCoefficientSlots > kTeams;
+  BIMETAL_INLINE int coefficient_slot() const { return kLoadsAhead ? coefficient_.slot : team(); }
+  BIMETAL_INLINE u32 own_tiles_parity() const { return kLoadsAhead ? coefficient_.slot / kTeams : coefficient_.lap; }
+
   template <class Compute>
   BIMETAL_INLINE void consume(Compute compute) {
     static_assert(kTeams == 1 || !kPromotes, "promotion needs two warpgroups at the matrix units at once");
@@ -112,8 +117,8 @@ class Pipeline {
     accumulators.warp = warp_ % kTileWarps;
     for_own_work(args_, team(), kTeams, [&](const Work& work) {
       compute(work, accumulators);
-      shared_.coefficient_ring.emptied[team()].arrive();
-      coefficient_.lap ^= 1;
+      shared_.coefficient_ring.emptied[coefficient_slot()].arrive();
+      kLoadsAhead ? coefficient_.skip(kTeams) : void(coefficient_.lap ^= 1);
       if (kTeams > 1) stage_.skip(other_teams_steps);
     });
 
@@ -306,7 +311,7 @@ class Pipeline {
   Shared& shared_;
   const u32 warp_;
   Ring<kStages>::Cursor stage_;
-  Ring<kTeams>::Cursor coefficient_;
+  Ring<kCoefficientSlots>::Cursor coefficient_;
   Ring<kWindows>::Cursor window_;
   TileStore tile_store_;
 };

@@ -21,7 +21,8 @@ struct Contract {
   // A Schedule numbers a launch's work. If kReadsMemory, the previous kernel must be awaited before it is asked.
   BIMETAL_GIVES(const bool, Schedule::kReadsMemory);
   BIMETAL_GIVES(int, Schedule::count(a<const GemmArgs>()));  // the grid may have more blocks, or fewer
-  BIMETAL_GIVES(Work, Schedule::find(a<const GemmArgs>(), /*index=*/0, /*member of the cluster=*/0));
+  using Entry = decltype(Schedule::look_up(a<const GemmArgs>(), /*index=*/0));  // all that it reads for one
+  BIMETAL_GIVES(Work, Schedule::find(a<const GemmArgs>(), /*index=*/0, a<Entry>(), /*member of the cluster=*/0));
 
   // A Layout maps registers to the tile. It cuts a warp's share into kPatches of 16 rows by kPatchCols, and a thread
   // holds kValues of each. They come in runs of kRun that are adjacent in the output, taking turns among kRows rows.

@@ -19,6 +19,7 @@ from bimetal.tiles.selection import candidate_builds, select_tile, useful_splits
 from bimetal.tiles.tables import costs_for, read_table
 from tests import emulator
 from tests.emulated_gpu import emulated_gpu
+from tests.moe_oracle import assert_moe, random_layer
 from tests.support import assert_gemm, random_problem
 
 SMALL = "{loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 1}"
@@ -73,6 +74,31 @@ def test_a_row_covers_exactly_its_ranges(overlay, shape, mode, applies):
     path = overlay(TABLE)
     assert (select_tile(shape, Variant.of_mode(mode), GFX942).reason == f"the row at {path}:4") == applies
     assert "cost model" in select_tile(shape, Variant.of_mode(mode), AMD_TARGETS["gfx950"]).reason
+
+
+def test_a_grouped_row_serves_the_moe_layer_and_nothing_else(overlay):
+    layer = random_layer(10, 2, 3, 64, 128, torch.int8)
+    with emulated_gpu("gfx942"):
+        for schedule, blocks in (("dense", (3 + 1) * 4), ("grouped", 3 * 4)):
+            overlay(TABLE.replace("n: 256", f"n: 256\n    schedule: {schedule}"))
+            emulator.take_launches()
+            assert_moe(bimetal.moe(**layer), layer)
+            launches = emulator.take_launches()
+            assert [each.symbol for each in launches] == ["quantize", "route", "gemm", "quantize", "gemm", "combine"]
+            assert launches[2].grid == (blocks, 1, 1)
+    assert "cost model" in select_tile(Shape(20, 256, 64), INT8, GFX942).reason
+    with pytest.raises(FileError, match="yaml:4: schedule is 'group'; it must be one of dense, grouped"):
+        read_table(overlay(TABLE.replace("n: 256", "schedule: group")))
+
+
+@pytest.mark.parametrize("name", ["sm_90a", "sm_89", *AMD_TARGETS])
+def test_a_grouped_tile_grows_with_the_tokens_for_each_expert(name):
+    def height(rows, experts):
+        variant = Variant(torch.int8, grouping="grouped")
+        return select_tile(Shape(rows, 2048, 2048, experts), variant, find_target(name)).build.tile.m
+
+    assert (height(8, 128), height(2048, 512)) == (16, 16)
+    assert height(2048, 2) >= 64
 
 
 def test_a_table_for_another_processor_count_gives_way_to_the_cost_model(overlay, capsys):

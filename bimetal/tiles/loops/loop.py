@@ -55,7 +55,7 @@ class Loop(ABC):
         self.stage_bytes = (tile.m + tile.n) * tile.k
         zero_points = (self.computed_m + tile.n) * (self.variant.summation == "zero_point")
         peaks = self.computed_m * tile.warps_n * (self.variant.gating == "quantized")
-        coefficient_bytes = 4 * (self.computed_m + 2 * tile.n + zero_points + peaks) + 32
+        self.coefficient_bytes = 4 * (self.computed_m + 2 * tile.n + zero_points + peaks) + 32
 
         # Each loop may revise the rest.
         self.partial_sets = int(self.promotes)  # of a slab's registers, for the sums that await promotion
@@ -63,7 +63,7 @@ class Loop(ABC):
         self.max_split_k = 32
         self.strip = self.warp_out_n  # the rows that a gated tile takes from each half in turn
         # An upper bound on the kernel's Pipeline::Shared, which asserts that it is one.
-        self.shared_bytes = tile.stages * self.stage_bytes + tile.teams * coefficient_bytes + 32
+        self.shared_bytes = tile.stages * self.stage_bytes + tile.teams * self.coefficient_bytes + 32
 
     @staticmethod
     def runs_on(target: Target) -> bool:

@@ -33,6 +33,10 @@ class WgmmaLoop(Loop):
         has_room = tile.stages * self.stage_bytes >= 4 * tile.m * tile.n + 64 * exchanged_cols * _LARGEST_CLUSTER
         self.max_split_k = _LARGEST_CLUSTER if tile.teams == 1 and tile.multicast == 1 and has_room else 1
 
+        # An expert's K can be too short to hide the load of its tile's coefficients, which then starts a tile sooner.
+        self.coefficient_slots = tile.teams * (2 if self.variant.grouping == "grouped" else 1)
+        self.shared_bytes += (self.coefficient_slots - tile.teams) * (self.coefficient_bytes + 16)
+
         # Each change of window stalls the loop, and a short tile comes to one sooner.
         self.window_groups = 16 if tile.m > 32 else 32
         if self._with_windows(self.window_groups) > self.target.shared_bytes:
@@ -67,6 +71,7 @@ class WgmmaLoop(Loop):
         return {
             "WGMMA": 1,
             "TEAMS": self.tile.teams,
+            "COEFFICIENT_SLOTS": self.coefficient_slots,
             "STORE_BUFFERS": self.tile.store_buffers,
             "WARP_N": self.warp_n,
             "PATCH_COLS": self.patch_cols,

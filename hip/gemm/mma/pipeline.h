@@ -76,7 +76,8 @@ class Pipeline {
     if (Schedule::kReadsMemory) await_previous_kernel();
     const int count = Schedule::count(args_);
     if (Schedule::kReadsMemory && blockIdx.x >= u32(count)) return;  // the host launched for the most there could be
-    const Work work = Schedule::find(args_, block_in_cache_order(count));
+    const int index = block_in_cache_order(count);
+    const Work work = Schedule::find(args_, index, Schedule::look_up(args_, index));
     if (!Schedule::kReadsMemory) await_previous_kernel();
     Accumulators<Layout> accumulators;
     accumulators.warp = warp_index();

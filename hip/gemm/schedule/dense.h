@@ -10,9 +10,12 @@ struct DenseSchedule {
 
   static BIMETAL_INLINE int count(const GemmArgs& args) { return args.work_count; }
 
+  struct Entry {};
+  static BIMETAL_INLINE Entry look_up(const GemmArgs&, u32 /*index*/) { return {}; }
+
   // Slices of K come first, then tiles down a band of rows, then across it. So the tiles that run together form a
   // compact patch, whose operands stay in the L2 cache.
-  static BIMETAL_INLINE Work find(const GemmArgs& args, u32 index, u32 member = 0) {
+  static BIMETAL_INLINE Work find(const GemmArgs& args, u32 index, Entry, u32 member = 0) {
     const u32 rows = ceil_div(args.m, kTileM * kClusterM), cols = ceil_div(args.n, kTileOutN * kClusterN);
     const u32 steps = ceil_div(args.k, kTileK);
     const u32 tile = index / args.split_k, slice = index % args.split_k;

@@ -11,10 +11,13 @@ struct GroupedSchedule {
 
   static BIMETAL_INLINE int count(const GemmArgs& args) { return args.bands[0].first_tile * args.work_count; }
 
+  static BIMETAL_INLINE Band look_up(const GemmArgs& args, u32 index) {
+    return args.bands[1 + index / args.split_k / args.batch_clusters];
+  }
+
   // In the dense order: slices of K, then down a band, then across it.
-  static BIMETAL_INLINE Work find(const GemmArgs& args, u32 index, u32 member = 0) {
+  static BIMETAL_INLINE Work find(const GemmArgs& args, u32 index, Band band, u32 member = 0) {
     const u32 tile = index / args.split_k;
-    const Band band = args.bands[1 + tile / args.batch_clusters];
     const u32 in_band = tile - band.first_tile * args.batch_clusters.value;
     const u32 rows = ceil_div(band.end_row - band.first_row, kTileM * kClusterM);
 

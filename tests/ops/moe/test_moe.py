@@ -6,8 +6,12 @@ import pytest
 import torch
 
 import bimetal
+from bimetal.ops.gemm import launch
 from bimetal.ops.moe import layer as chunking
 from bimetal.ops.moe.steps import Layer
+from bimetal.tiles.config import Variant
+from bimetal.tiles.groups import MoeSize
+from bimetal.tiles.selection import select_tile
 from tests.fused_oracle import GATES
 from tests.moe_oracle import assert_moe, on, random_experts, random_layer
 from tests.support import FNUZ, FP8, Guarded, assert_same_bits, embedded, with_processors
@@ -303,6 +307,16 @@ def test_bad_input(backend, name, change, error, message):
     with pytest.raises(error, match=message):
         bimetal.moe(**layer | {name: change(layer.get(name))})
     assert out.is_untouched()
+
+
+@pytest.mark.needs("gpu")
+def test_the_tools_know_which_gemms_it_launches(backend, dtype, monkeypatch):
+    loaded, load_kernel = [], launch.load_kernel
+    monkeypatch.setattr(launch, "load_kernel", lambda kernel, gpu: loaded.append(kernel) or load_kernel(kernel, gpu))
+    mode, scales = ("fp8_block", "block") if dtype == FP8 else ("int8", "channel")
+    bimetal.moe(**on(backend.device, random_layer(40, 2, 3, 256, 128, dtype, scales)))
+    gemms = MoeSize(3, 2, 256, 128).gemms(40, Variant.of_mode(mode))
+    assert loaded == [select_tile(*gemm, backend.gpu.target).build.kernel for gemm in gemms]
 
 
 def test_out_may_not_be_x(backend):
