@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     add("--cases", type=int, default=60, help="random cases for each backend in test_properties.py")
     add("--first-seed", type=int, default=0, help="gives test_properties.py other cases")
     add("--calls", type=int, default=640, help="calls for each backend in test_stress.py")
+    add("--every-kernel", action="store_true", help="compile all kernels where a sample of alike ones is the default")
     add("--kernel-cache", type=Path, default=KERNEL_CACHE, help="where the tests keep compiled kernels")
 
 
@@ -28,6 +29,7 @@ def pytest_configure(config):
         if name.startswith(("BIMETAL_", "AITER_")) and name != "BIMETAL_EMULATOR_CACHE":
             del os.environ[name]
     os.environ["BIMETAL_CACHE_DIR"] = str(config.getoption("kernel_cache").expanduser().absolute())
+    os.environ["BIMETAL_TEST_EVERY_KERNEL"] = "1" * config.getoption("every_kernel")
     os.environ["PATH"] = os.pathsep.join([str(KERNEL_CACHE.with_name("llvm") / "path"), os.environ["PATH"]])
     if config.getoption("numprocesses", None):
         os.environ["OMP_NUM_THREADS"] = "1"

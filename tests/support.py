@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import os
 from unittest import mock
 
 import torch
@@ -14,6 +15,11 @@ FP8, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 POISON = 0xA5
 GUARD = 512
 EPILOGUES = ("plain", "activated", "general")
+
+
+def sampled(kernels, every, first=0):
+    """Of kernels that differ little, since compiling all of them takes half an hour."""
+    return list(kernels) if os.environ.get("BIMETAL_TEST_EVERY_KERNEL") else list(kernels)[first % every :: every]
 
 
 def random_operand(shape, dtype, device="cpu"):

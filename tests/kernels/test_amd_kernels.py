@@ -21,7 +21,7 @@ from tests import emulator
 from tests.emulated_gpu import emulated_gpu
 from tests.emulator.build import CLANG
 from tests.emulator.harness import disassemble, ordered
-from tests.support import FNUZ, FP8, Guarded, assert_gemm, embedded, random_problem
+from tests.support import FNUZ, FP8, Guarded, assert_gemm, embedded, random_problem, sampled
 
 GFX942 = AMD_TARGETS["gfx942"]
 
@@ -29,7 +29,7 @@ GFX942 = AMD_TARGETS["gfx942"]
 @pytest.mark.parametrize("name", AMD_NAMES)
 def test_every_kernel_compiles_without_scratch(name):
     target, clang = find_target(name), Clang(CLANG)
-    for kernel in all_kernels(target):
+    for kernel in sampled(all_kernels(target), 1 if name in AMD_TARGETS else 5, AMD_NAMES.index(name)):
         info = read_code_object(kernel.compile(target, clang)).kernels[kernel.name]
         assert info.scratch_bytes == 0, kernel
 

@@ -22,7 +22,7 @@ from bimetal.tiles.config import MODES, Shape, Variant
 from bimetal.tiles.loops import build_loop
 from bimetal.tiles.selection import default_loop, listed_builds, select_tile
 from tests.kernels.other_nvrtc import OtherNvrtc
-from tests.support import EPILOGUES
+from tests.support import EPILOGUES, sampled
 
 HOPPER = find_target("sm_90a")
 TARGETS = [HOPPER, *map(find_target, ("sm_80", "sm_89", "sm_120", "sm_100"))]
@@ -46,7 +46,7 @@ class Inspector(Nvrtc):
 
 
 def builds_on(target):
-    """Every tile that the chip selects from, in every mode and epilogue. The rarer int8 variants take turns."""
+    """Every tile that the chip selects from, in every mode. The rarer epilogues and variants take turns."""
     variants = [Variant.of_mode(mode) for mode in (MODES if target.fp8_types else ["int8"])]
     builds = [build for variant in variants for build in listed_builds(variant, target)]
     zero_points, by_16, by_32 = (
@@ -57,14 +57,13 @@ def builds_on(target):
     gated = [build for variant in gated_variants(target) for build in listed_builds(variant, target)]
     grouped = [build for variant in grouped_variants(target) for build in listed_builds(variant, target)]
     if target.is_hopper:
-        gated += [build for build in grouped if build.tile.loop == "wgmma"]
-        gated = [dataclasses.replace(build, epilogue=name) for build in gated for name in build.epilogues]
-        pairs = [*itertools.product(builds, EPILOGUES), *zip(zero_points + shuffled, itertools.cycle(EPILOGUES))]
-        wgmma = [
-            dataclasses.replace(build, epilogue=epilogue) for build, epilogue in pairs if build.tile.loop == "wgmma"
-        ]
-        return wgmma + gated + [build for build in builds if build.tile.loop == "mma"]
-    return builds + (zero_points + shuffled + gated + grouped)[TARGETS.index(target) % 3 :: 3]
+        others = [build for build in builds + gated if build.tile.loop == "mma"]
+        wgmma = [build for build in builds + gated + grouped if build.tile.loop == "wgmma"]
+        rare = [build for build in zero_points + shuffled if build.tile.loop == "wgmma"]
+        pairs = [(build, build.epilogues[0]) for build in wgmma] + list(zip(rare, itertools.cycle(EPILOGUES)))
+        pairs += sampled([(build, name) for build in wgmma for name in build.epilogues[1:]], 3)
+        return [dataclasses.replace(build, epilogue=name) for build, name in pairs] + sampled(others, 2)
+    return builds + sampled(zero_points + shuffled + gated + grouped, 3, TARGETS.index(target))
 
 
 def name_of(build):
@@ -100,7 +99,7 @@ def test_gemm(build):
 def test_the_other_kernels(target):
     kernels = all_kernels(target, modes=())
     assert {"quantize", "merge_rows", "rng_state", "count_segments"} <= {kernel.name for kernel in kernels}
-    for kernel in kernels:
+    for kernel in kernels if target.is_hopper else sampled(kernels, 2, TARGETS.index(target)):
         print(kernel)
         assert_stays_in_registers(json.loads(kernel.compile(target, Inspector())))
 
@@ -117,7 +116,7 @@ def builds_for_another_release(target):
     return [dataclasses.replace(build, epilogue=name) for build, name in zip(builds, itertools.cycle(EPILOGUES))]
 
 
-@pytest.mark.parametrize("build", builds_for_another_release(HOPPER), ids=name_of)
+@pytest.mark.parametrize("build", sampled(builds_for_another_release(HOPPER), 2), ids=name_of)
 def test_nvrtc_12_8_neither_serialises_nor_spills(build):
     assert_stays_in_registers({"log": build.kernel.compile(HOPPER, OtherNvrtc("12.8")).decode()})
 
@@ -125,7 +124,8 @@ def test_nvrtc_12_8_neither_serialises_nor_spills(build):
 @pytest.mark.parametrize("name", ["sm_107", "sm_110"])
 def test_the_newest_chips_do_not_spill(name):
     target = find_target(name)
-    for kernel in [*(build.kernel for build in builds_for_another_release(target)), *all_kernels(target, modes=())]:
+    kernels = [*(build.kernel for build in builds_for_another_release(target)), *all_kernels(target, modes=())]
+    for kernel in sampled(kernels, 2, int(name[-1])):
         print(kernel)
         assert_stays_in_registers({"log": kernel.compile(target, OtherNvrtc("13.5")).decode()})
 

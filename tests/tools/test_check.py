@@ -16,6 +16,7 @@ from bimetal.ops.core.op import all_kernels
 from bimetal.ops.gemm.kernels import gemm_builds
 from bimetal.tools import check
 from tests.emulated_gpu import amd_compiler, emulated_gpu, plain_cpu
+from tests.support import sampled
 
 
 @contextlib.contextmanager
@@ -45,7 +46,7 @@ def never_launched(gpu, launched):
     return [kernel for kernel in all_kernels(gpu.target) if id(load_kernel(kernel, gpu)) not in launched]
 
 
-@pytest.mark.parametrize("name", ["gfx942", "gfx1100", *AMD_RELATIVES])
+@pytest.mark.parametrize("name", ["gfx942", *sampled(["gfx1100", *AMD_RELATIVES], 6)])
 def test_it_passes_and_launches_every_kernel(name, launched, monkeypatch, capsys):
     with checked_gpu(name, monkeypatch) as gpu:
         status = main(["check"])
@@ -54,6 +55,12 @@ def test_it_passes_and_launches_every_kernel(name, launched, monkeypatch, capsys
     assert f"({name}, {gpu.target.processors} processors)" in report
     assert sum(map(int, re.findall(r"ok +tiles.*: (\d+) of", report))) == len(gemm_builds(gpu.target))
     assert never_launched(gpu, launched) == []
+
+
+@pytest.mark.parametrize("name", AMD_RELATIVES)
+def test_the_smaller_chips_run_a_whole_layer(name, monkeypatch, capsys):
+    with checked_gpu(name, monkeypatch):
+        assert main(["check", "--only", "moe:"]) == 0, capsys.readouterr().out
 
 
 @pytest.mark.needs("hardware")
