@@ -25,7 +25,7 @@ def plan_asm(operands: Operands, request: Request) -> Plan[Tensor]:
         if gemm := select_object(call, gpu.target).gemm:
             return plan_object(gemm, call, gpu)
     plan = plan_shuffled(operands, options)
-    return lambda a, b, a_scale, b_scale, out, bias: plan(*Operands(a, b, a_scale, b_scale, bias, out))
+    return lambda a, b, a_scale, b_scale, out, bias: plan(a, b, a_scale, b_scale, bias, out)
 
 
 def _is_dense_float32(x: object, count: int) -> bool:

@@ -17,6 +17,7 @@ def gemm_variants(target: Target) -> list[Variant]:
     int8 = [Variant(torch.int8), Variant(torch.int8, "zero_point")]
     shuffled = [Variant(torch.int8, shuffle_rows=rows) for rows, _ in LAYOUTS]
     shuffled += [Variant(dtype, "promoted", 16) for dtype in target.fp8_types]  # compat.aiter's
+    shuffled += [Variant(dtype, "block", 16) for dtype in target.fp8_types if target.vendor == "amd"]
     fp8 = [Variant.of_mode(mode, dtype) for dtype in target.fp8_types for mode in MODES if mode != "int8"]
     return [*int8, *shuffled, *fp8]
 
