@@ -11,9 +11,9 @@ namespace {
 
 // Or -1.
 BIMETAL_INLINE int expert_of(const RouteArgs& args, u32 slot) {
-  u64 id = read(args.ids, slot / args.top, slot % args.top);
-  if (args.has_map) id = id < u64(args.map_length) ? read(args.expert_map, id) : -1;
-  return id < u64(args.experts) ? id : -1;
+  i64 id = read(args.ids, slot / args.top, slot % args.top);
+  if (args.has_map) id = u64(id) < u64(args.map_length) ? read(args.expert_map, id) : -1;
+  return u64(id) < u64(args.experts) ? id : -1;
 }
 
 }  // namespace
@@ -54,7 +54,7 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, 1) route(const Rou
   for (int turn = first; turn < end; turn += blockDim.x) {
     __syncthreads();
     if (const int slot = turn + threadIdx.x; slot < end) {
-      const int expert = expert_of(args, slot), place = expert < 0 ? -1 : increment_in_block(next_place + expert);
+      const int expert = expert_of(args, slot), place = expert < 0 ? -1 : int(increment_in_block(next_place + expert));
       args.places[slot] = places[threadIdx.x] = place;
       if (place >= 0) args.sources[place] = slot / args.slots_per_row;
     }
