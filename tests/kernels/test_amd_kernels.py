@@ -13,6 +13,7 @@ from bimetal.backends.targets import AMD_NAMES, AMD_TARGETS, find_target
 from bimetal.cli import main
 from bimetal.ops.core.op import all_kernels
 from bimetal.ops.gemm.kernels import gemm_variants
+from bimetal.ops.quantize.launch import quantize_kernel
 from bimetal.tiles.config import Shape, TileConfig, Variant
 from bimetal.tiles.loops import build_loop
 from bimetal.tiles.selection import listed_builds, select_tile
@@ -39,6 +40,13 @@ def test_every_variant_has_small_and_large_tiles(name):
     for variant in gemm_variants(target := AMD_TARGETS[name]):
         decode, prefill = (select_tile(Shape(m, 8192, 8192), variant, target).build.tile for m in (1, 8192))
         assert (decode.m, prefill.m >= 128) == (16, True), variant
+
+
+@pytest.mark.parametrize("name", AMD_TARGETS)
+def test_the_quantizers_exact_division_has_no_mixed_precision_multiply_add(name):
+    listing = disassemble(quantize_kernel(torch.float16, 1).compile(AMD_TARGETS[name], Clang(CLANG)))
+    assert "v_cvt_f32_f16" in listing
+    assert "_mix" not in listing
 
 
 def k_loop(build):

@@ -98,7 +98,14 @@ BIMETAL_INLINE float round_to_integer(float x) { return __builtin_rintf(x); }
 BIMETAL_INLINE float approximate_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 BIMETAL_INLINE float approximate_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 BIMETAL_INLINE float approximate_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
-BIMETAL_INLINE float float16_to_float(u16 bits) { return bit_cast<_Float16>(bits); }
+
+BIMETAL_INLINE float float16_to_float(u16 bits) {
+  // In the compiler's sight, the conversion joins a multiply-add as v_fma_mix_f32, which not every manual says is
+  // fused. pin() would also keep the conversions that nothing uses.
+  float value = bit_cast<_Float16>(bits);
+  asm("" : "+v"(value));
+  return value;
+}
 
 BIMETAL_INLINE u32 round_to_bfloat16_pair(float low, float high) {
 #ifdef __gfx950__
