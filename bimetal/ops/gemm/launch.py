@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -13,30 +12,13 @@ from bimetal.backends.kernel_args import KernelArgs, dtype_code, enum_value, set
 from bimetal.formats import Format
 from bimetal.ops.core.checks import check_launch_size
 from bimetal.ops.core.launcher import Launcher
+from bimetal.ops.gemm.counters import arrival_counters
 from bimetal.ops.gemm.problem import COEFFICIENTS, Operands, Problem
 from bimetal.tiles.config import Shape
 from bimetal.tiles.loops.loop import Epilogue, Loop
-from bimetal.tiles.selection import MAX_WORKSPACE_BYTES, select_tile, with_split
+from bimetal.tiles.selection import select_tile, with_split
 
 Strides = tuple[int, ...]  # of the three dimensions in Problem.sizes
-
-_MAX_SPLIT_TILES = MAX_WORKSPACE_BYTES // (2 * 16 * 16 * 4)
-
-
-@functools.lru_cache(maxsize=256)
-def _stream_counters(gpu: Gpu, stream: int) -> Tensor:
-    # Another thread allocates them, because torch.compile may be routing this one's memory to a graph's pool.
-    with ThreadPoolExecutor(1) as other_thread:
-        zeros = torch.zeros(_MAX_SPLIT_TILES, dtype=torch.int32, device="cpu")
-        return other_thread.submit(zeros.to, gpu.device).result()
-
-
-def _arrival_counters(gpu: Gpu, tiles: int) -> Tensor:
-    """Zeros, which the kernel leaves as zeros. Launches on one stream never overlap in using them."""
-    if gpu.is_capturing():
-        # Graphs captured on one stream may be replayed on several at once, so each gets its own.
-        return torch.zeros(tiles, dtype=torch.int32, device=gpu.device)
-    return _stream_counters(gpu, gpu.current_stream())
 
 
 def _simplest_epilogue(problem: Problem, operands: Operands, out_is_aligned: bool) -> Epilogue:
@@ -99,5 +81,5 @@ def gemm_launcher(problem: Problem, gpu: Gpu, operands: Operands, strides: dict[
         allocators["group_scales"], returns = gpu.allocator(scale_shape, torch.float32), ["out", "group_scales"]
     if build.tile.split_k > 1 and (each := build.slice_workspace_bytes(shape)):
         allocators["partial_sums"] = gpu.allocator((build.tile.split_k * each,), torch.uint8)
-        allocators["arrivals"] = functools.partial(_arrival_counters, gpu, tiles)
+        allocators["arrivals"] = functools.partial(arrival_counters, gpu, tiles)
     return Launcher(function, args, geometry, samples, allocators, returns, followers)
