@@ -16,6 +16,7 @@ namespace bimetal {
 
 constexpr int kWarpSize = 32;
 constexpr bool kConvertsToE4m3fn = __CUDA_ARCH__ >= 890, kComputesInFnuz = false;
+constexpr bool kLoadsPassBranches = true;  // the assembler turns short branches into predicates
 
 BIMETAL_INLINE int lane_index() { return threadIdx.x % kWarpSize; }
 // Reading it from one lane tells the compiler that the whole warp branches alike on it.
@@ -40,6 +41,7 @@ BIMETAL_INLINE void start_partial_chunk_to_shared(u32 to, const u8* from, int by
 // Blocks with adjacent ids already share the one L2 cache.
 BIMETAL_INLINE int block_in_cache_order(int /*blocks*/) { return blockIdx.x; }
 
+BIMETAL_INLINE void finish_stores() { __threadfence(); }
 BIMETAL_INLINE void release_to_device() { __threadfence(); }
 BIMETAL_INLINE void acquire_from_device() { __threadfence(); }
 BIMETAL_INLINE u32 increment_on_device(u32* counter) { return atomicAdd(counter, 1); }

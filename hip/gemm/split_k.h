@@ -27,12 +27,17 @@ class SplitK {
     });
     if (!exchange_.meet()) return false;
     accumulators.clear();
-#pragma unroll(Layout::kPatches* kPacks <= 4 ? 4 : 1)
-    for (int slice = 0; slice < slices_; ++slice) {
+    constexpr int kUnrolled = kAtOnce == 1 && Layout::kPatches * kPacks <= 4 ? 4 : 1;
+#pragma unroll kUnrolled
+    for (int slice = 0; slice < slices_; slice += kAtOnce) {
       for_each_pack(true, [&](int patch, int pack, int first) {
-        const SumPack sums = exchange_.read(slice, patch, pack);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) accumulators.sums[first + i] += sums.at[i];
+        for (int ahead = 0; ahead < kAtOnce; ++ahead) {
+          const bool exists = ahead == 0 || slice + ahead < slices_;
+          const SumPack sums = exchange_.read(exists ? slice + ahead : slice, patch, pack);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) accumulators.sums[first + i] += exists ? sums.at[i] : 0;
+        }
       });
     }
     return true;
@@ -42,18 +47,22 @@ class SplitK {
 
  private:
   static constexpr int kPacks = Layout::kValues / 4, kCols = kExchangedCols<Layout>;
+  // Slices that are read without a branch between them, so that their latencies overlap.
+  static constexpr int kAtOnce = kLoadsPassBranches ? 1 : ceil_div(8, Layout::kPatches* kPacks);
 
   static BIMETAL_INLINE u32 number(Point corner) {
     return u32(corner.row) / 16 * (kTileN / kCols) + u32(corner.col) / kCols;
   }
 
-  // Lanes below the output's last row take no part, which at one token is most of them.
+  // Lanes below the output's last row take no part, which at one token is most of them. Where that would make the
+  // reads wait for each other, they read sums that nobody wrote, and never store them.
   template <class Visit>
-  BIMETAL_INLINE void for_each_pack(bool only_owned, Visit visit) const {
+  BIMETAL_INLINE void for_each_pack(bool is_reading, Visit visit) const {
 #pragma unroll
     for (int patch = 0; patch < Layout::kPatches; ++patch) {
       const Point corner = Layout::corner(warp_, patch);
-      if (corner.row + Layout::lane_offset().row >= rows_ || (only_owned && !owns(corner))) continue;
+      const bool skips_lanes = kLoadsPassBranches || !is_reading;
+      if ((skips_lanes && corner.row + Layout::lane_offset().row >= rows_) || (is_reading && !owns(corner))) continue;
       const int earlier_packs = kIsGated ? corner.col * 16 / 4 : 0;
 #pragma unroll
       for (int pack = 0; pack < kPacks; ++pack)
@@ -80,7 +89,7 @@ class WorkspaceExchange {
   BIMETAL_INLINE void write(int patch, int pack, SumPack sums) const { at(slice_, patch, pack) = sums; }
 
   BIMETAL_INLINE bool meet() const {
-    release_to_device();
+    finish_stores();
     __syncthreads();
     if (threadIdx.x == 0) {
       release_to_device();

@@ -33,6 +33,8 @@ constexpr int kChiplets = 8;
 constexpr int kChiplets = 1;
 #endif
 
+constexpr bool kLoadsPassBranches = false;  // one that stands in a branch is awaited there
+
 // The chips that have the instruction differ in format and in what overflow gives, so all round in software.
 constexpr bool kConvertsToE4m3fn = false;
 __device__ u16 round_to_e4m3fn_pair(float low, float high);
@@ -58,8 +60,21 @@ BIMETAL_INLINE int block_in_cache_order(int blocks) {
   return chiplet * (blocks / kChiplets) + lesser(chiplet, blocks % kChiplets) + blockIdx.x / kChiplets;
 }
 
+// Before a barrier, so that one thread's release_to_device() after it covers this thread's stores too. They need only
+// have reached L2, which the whole block shares.
+BIMETAL_INLINE void finish_stores() {
+#ifdef __GFX9__
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");  // which a workgroup's fence leaves out here
+#else
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+#endif
+}
+
 // Agent scope writes back and invalidates the chiplet's L2 cache, which workgroup scope would not.
-BIMETAL_INLINE void release_to_device() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }
+BIMETAL_INLINE void release_to_device() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+  finish_stores();  // the compiler drops its own wait for the write-back where it sees no store in flight
+}
 BIMETAL_INLINE void acquire_from_device() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent"); }
 BIMETAL_INLINE u32 increment_on_device(u32* counter) {
   return __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
