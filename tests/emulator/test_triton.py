@@ -1,5 +1,7 @@
 """Every matrix instruction, in a matmul that Triton compiled."""
 
+import re
+
 import pytest
 
 from .harness import disassemble
@@ -27,3 +29,10 @@ def test_matmul(target, element, side, instruction):
     kernel = compile_matmul(target, element, side)
     assert f"\t{instruction} " in disassemble(kernel.asm["hsaco"])
     assert is_right(kernel.asm["hsaco"], kernel.metadata.shared, target, element)
+
+
+def test_loads_of_16_bytes_straight_to_lds(monkeypatch):
+    monkeypatch.setenv("TRITON_HIP_USE_ASYNC_COPY", "1")
+    kernel = compile_matmul("gfx950", "i8", 16, stepped=True)
+    assert re.search(r"buffer_load_dwordx4 .* offen lds", disassemble(kernel.asm["hsaco"]))
+    assert is_right(kernel.asm["hsaco"], kernel.metadata.shared, "gfx950", "i8", kernel.name)

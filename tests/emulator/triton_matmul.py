@@ -20,14 +20,27 @@ def matmul(a, b, c, SIDE: tl.constexpr, DEPTH: tl.constexpr):
     tl.store(c + rows[:, None] * SIDE + rows[None, :], tl.dot(left, right))
 
 
-def compile_matmul(target: str, element: str, instruction_side: int) -> CompiledKernel:
+@triton.jit
+def stepped_matmul(a, b, c, SIDE: tl.constexpr, DEPTH: tl.constexpr):
+    """For int8. Its last step is out of bounds, and must load zeros over an earlier one."""
+    rows, total = tl.arange(0, SIDE), tl.zeros((SIDE, SIDE), tl.int32)
+    for k in range(0, DEPTH + 128, 128):
+        depth = k + tl.arange(0, 128)
+        left = tl.load(a + rows[:, None] * DEPTH + depth[None, :], depth[None, :] < DEPTH)
+        right = tl.load(b + rows[None, :] * DEPTH + depth[:, None], depth[:, None] < DEPTH)
+        total = tl.dot(left, right, total, out_dtype=tl.int32)
+    tl.store(c + rows[:, None] * SIDE + rows[None, :], total)
+
+
+def compile_matmul(target: str, element: str, instruction_side: int, stepped: bool = False) -> CompiledKernel:
     """``c[SIDE, SIDE] = a[SIDE, DEPTH] @ b[SIDE, DEPTH].T``, where ``element`` is a Triton type name such as "i8"."""
+    hints = [["tt.divisibility", 16]] + [["tt.pointer_range", 32]] * stepped  # which allows buffer instructions
     total = "i32" if element == "i8" else "fp32"
     source = ASTSource(
-        matmul,
+        stepped_matmul if stepped else matmul,
         signature={"a": f"*{element}", "b": f"*{element}", "c": f"*{total}", "SIDE": "constexpr", "DEPTH": "constexpr"},
         constexprs={"SIDE": SIDE, "DEPTH": DEPTH},
-        attrs={(index,): [["tt.divisibility", 16]] for index in range(3)},
+        attrs={(index,): hints for index in range(3)},
     )
     options = {"num_warps": WAVES, "enable_fp_fusion": False, "matrix_instr_nonkdim": instruction_side}
     return triton.compile(source, target=GPUTarget("hip", target, LANES[target]), options=options)
@@ -38,12 +51,12 @@ def _operand(element: str, seed: int) -> torch.Tensor:
     return values.masked_fill(values.view(DTYPES[element]).float().isnan(), 0).view(DTYPES[element])
 
 
-def is_right(code: bytes, lds: int, target: str, element: str) -> bool:
+def is_right(code: bytes, lds: int, target: str, element: str, name: str = "matmul") -> bool:
     """Whether the compiled matmul agrees with float64 on random operands."""
     a, b = _operand(element, seed=1), _operand(element, seed=2)
     c = torch.zeros(SIDE, SIDE, dtype=torch.int32 if element == "i8" else torch.float32)
     with loaded(code, target) as module:
-        launch(module, "matmul", a, b, c, 0, 0, block=(WAVES * LANES[target], 1, 1), lds=lds)  # 0, 0: Triton's scratch
+        launch(module, name, a, b, c, 0, 0, block=(WAVES * LANES[target], 1, 1), lds=lds)  # 0, 0: Triton's scratch
     a, b = a.double(), b.double()
     tolerance = 0 if element == "i8" else 1e-6 * (a.abs() @ b.abs().T)
     return bool(((c - a @ b.T).abs() <= tolerance).all())
