@@ -5,15 +5,15 @@ version: 1
 arch: gfx90a
 rates: {multiply_adds: 870000, load_bytes: 54000, memory_bytes: 1600000}
 candidates:
-  - tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 1}
-  - tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 1}
+  - tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 1, in_flight: 4}
+  - tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 1, in_flight: 4}
   - tile: {loop: mma, m: 128, n: 96, k: 128, warps_m: 2, warps_n: 2, stages: 1}
   - tile: {loop: mma, m: 192, n: 128, k: 128, warps_m: 4, warps_n: 2, stages: 1}
   - dtype: [int8]
     tile: {loop: mma, m: 256, n: 192, k: 128, warps_m: 4, warps_n: 2, stages: 1}
   - schedule: grouped
-    tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 1}
+    tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 1, in_flight: 2}
   - schedule: grouped
-    tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 1}
+    tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 1, in_flight: 2}
   - schedule: grouped
     tile: {loop: mma, m: 128, n: 128, k: 128, warps_m: 4, warps_n: 2, stages: 1}

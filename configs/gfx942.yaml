@@ -1,29 +1,34 @@
-# Nothing here has been timed. The rates are the data sheet's for an MI300X, at 2.1 GHz,
+# No tile here has been timed. The rates are the data sheet's for an MI300X, at 2.1 GHz,
 # but for load_bytes, an estimate of 32 bytes a clock from L2 to each compute unit.
 # 64 KiB of LDS holds one large stage, or one stage each of several small blocks.
 version: 1
 arch: gfx942
 rates: {multiply_adds: 4300000, load_bytes: 67000, memory_bytes: 5300000}
+# Fitted to the timings of Composable Kernel's tiles at 64 tokens or fewer that AITER publishes in its tuned tables.
+costs:
+  mma: {launch_us: 1.8, load_latency_us: 0.56}
 candidates:
-  - tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 1}
-  - tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 1}
+  - tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 1, in_flight: 4}
+  - tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 1, in_flight: 4}
   - tile: {loop: mma, m: 128, n: 96, k: 128, warps_m: 2, warps_n: 2, stages: 1}
   - tile: {loop: mma, m: 192, n: 128, k: 128, warps_m: 4, warps_n: 2, stages: 1}
   - dtype: [int8, fp8, fp8_fast]
     tile: {loop: mma, m: 256, n: 192, k: 128, warps_m: 4, warps_n: 2, stages: 1}
+  - dtype: fp8_block
+    tile: {loop: mma, m: 192, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 1}
   - dtype: gated_gemm_quantize
-    tile: {loop: mma, m: 16, n: 256, k: 128, warps_m: 1, warps_n: 4, stages: 1}
+    tile: {loop: mma, m: 16, n: 256, k: 128, warps_m: 1, warps_n: 4, stages: 1, in_flight: 2}
   - dtype: gated_gemm_quantize
     tile: {loop: mma, m: 96, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 1}
   - schedule: grouped
-    tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 1}
+    tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 1, in_flight: 2}
   - schedule: grouped
-    tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 1}
+    tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 1, in_flight: 2}
   - schedule: grouped
     tile: {loop: mma, m: 128, n: 128, k: 128, warps_m: 4, warps_n: 2, stages: 1}
   - schedule: grouped
     dtype: gated_gemm_quantize
-    tile: {loop: mma, m: 16, n: 256, k: 128, warps_m: 1, warps_n: 4, stages: 1}
+    tile: {loop: mma, m: 16, n: 256, k: 128, warps_m: 1, warps_n: 4, stages: 1, in_flight: 2}
   - schedule: grouped
     dtype: gated_gemm_quantize
     tile: {loop: mma, m: 96, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 1}

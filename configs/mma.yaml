@@ -5,6 +5,7 @@ costs:
   mma:
     launch_us: 1.55
     step_us: 0.03                # each step of K
+    load_latency_us: 0.5         # AMD: each step's wait for memory, shared among the steps in flight
     promotion_us: 0.0144         # each promotion of 16 rows of a warp
     weight_scale_us: 0.005       # each weight scale in a promotion
     power_slowdown: 0.08         # share of the matrix units' time, on a full chip

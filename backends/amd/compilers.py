@@ -60,6 +60,12 @@ def find_amd_compiler(target_name: str) -> Clang | Hiprtc:
     )
 
 
+def llvm_programs(name: str) -> list[str]:
+    """Where to look for one, in order."""
+    in_rocm = [str(root / "llvm/bin" / name) for root in rocm_roots()]
+    return [*(f"{name}-{major}" for major in _CLANG_RELEASES), *in_rocm, name]
+
+
 def _chosen(choice: str, target_name: str) -> Clang | Hiprtc:
     path = Path(choice).expanduser()
     if choice == "hiprtc" or path.name.startswith("libhiprtc"):
@@ -67,8 +73,7 @@ def _chosen(choice: str, target_name: str) -> Clang | Hiprtc:
             raise BackendError("hiprtc was not found")
         (hiprtc := Hiprtc(library)).require_support(target_name)
         return hiprtc
-    in_rocm = [str(root / "llvm/bin/clang") for root in rocm_roots()]
-    clangs = [*(f"clang-{major}" for major in _CLANG_RELEASES), *in_rocm, "clang"]
+    clangs = llvm_programs("clang")
     if program := next(filter(None, map(shutil.which, clangs if choice == "clang" else [str(path)])), None):
         return Clang(str(Path(program).absolute()))
     needed = "it must be hiprtc, clang, a clang program or the path of a libhiprtc.so"

@@ -7,7 +7,8 @@ from bimetal.backends.selector import best_device, find_gpu
 from bimetal.backends.targets import AMD_TARGETS, Target, find_target
 from bimetal.cli.options import positive
 from bimetal.tiles.config import MODES
-from bimetal.tools.build import build_bundle, resource_table
+from bimetal.tools.build import build_bundle
+from bimetal.tools.report import report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--jobs", type=positive, help="compiles at a time (default: one for each core)")
     result = parser.add_mutually_exclusive_group(required=True)
     result.add_argument("--out", type=Path, metavar="DIR", help="the bundle's folder; a bundle there is added to")
-    result.add_argument("--report", action="store_true", help="print each AMD tile's registers, LDS and occupancy")
+    result.add_argument("--report", action="store_true", help="describe each AMD tile's resources and machine code")
 
 
 def _targets(arguments: argparse.Namespace) -> list[Target]:
@@ -32,7 +33,7 @@ def _targets(arguments: argparse.Namespace) -> list[Target]:
 def run(arguments: argparse.Namespace) -> int:
     targets, modes = _targets(arguments), arguments.dtype or MODES
     if arguments.report:
-        print(resource_table(targets, modes, arguments.jobs))
+        print(report(targets, modes, arguments.jobs))
     else:
         build_bundle(arguments.out.expanduser(), targets, modes, arguments.jobs)
     return 0

@@ -22,7 +22,7 @@ Summation = Literal["plain", "zero_point", "promoted", "block"]
 
 _RANGES = {"m": (16, 256), "n": (16, 256), "k": (64, 1024), "warps_m": (1, 8), "warps_n": (1, 8), "stages": (1, 32)}
 _RANGES |= {"teams": (1, 2), "cluster_m": (1, 2), "cluster_n": (1, 2), "store_buffers": (0, 4)}
-_RANGES |= {"split_k": (1, 32), "band": (1, 1024)}
+_RANGES |= {"split_k": (1, 32), "band": (1, 1024), "in_flight": (1, 8)}
 
 
 class Shape(NamedTuple):
@@ -93,9 +93,9 @@ class TileConfig:
     cluster_m: int = 1
     cluster_n: int = 1
     store_buffers: int = 0
-    # These two are arguments of the kernel, so changing them compiles nothing.
-    split_k: int = 1
+    split_k: int = 1  # this and band are arguments of the kernel, so changing them compiles nothing
     band: int = 8
+    in_flight: int = 1
 
     def __post_init__(self) -> None:
         if self.loop not in LOOPS:

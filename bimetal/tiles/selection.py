@@ -88,17 +88,19 @@ def predicted_microseconds(build: Loop, shape: Shape, split_k: int, costs: Costs
 
 
 def _fastest(builds: Sequence[Loop], shape: Shape, costs: Costs) -> tuple[float, Loop, int]:
-    options = (
-        (predicted_microseconds(build, shape, k, costs), build, k)
-        for build in builds
-        for k in useful_splits(build, shape)
-    )
+    def splits(build: Loop) -> range:
+        useful = useful_splits(build, shape)
+        return useful[build.least_split_k(shape) - 1 :] or useful[-1:]
+
+    options = ((predicted_microseconds(build, shape, k, costs), build, k) for build in builds for k in splits(build))
     return min(options, key=lambda option: option[0])
 
 
 @functools.lru_cache(maxsize=1024)
 def _shortlist(n: int, k: int, batch: int, variant: Variant, target: Target, loop: str) -> tuple[Loop, ...]:
     builds, costs = list(candidate_builds(variant, target, loop)), costs_for(target.name, loop)
+    if len(builds) <= _SHORTLIST_LENGTH:
+        return tuple(builds)
     shapes = [Shape(m, n, k, batch) for m in _SAMPLE_TOKENS]
     times = {build: [_fastest([build], shape, costs)[0] for shape in shapes] for build in builds}
     best = list(map(min, zip(*times.values(), strict=True)))

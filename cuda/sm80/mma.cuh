@@ -29,6 +29,7 @@ struct Atom {
   // Each 8 lanes address one 8x16-byte matrix for ldmatrix, in the order in which mma takes its registers.
   static BIMETAL_INLINE Point token_source(int lane) { return {lane % 16, lane / 16}; }
   static BIMETAL_INLINE Point weight_source(int lane) { return {lane / 16 * 8 + lane % 8, lane / 8 % 2}; }
+  static BIMETAL_INLINE int column_of(int row) { return row; }
 
   static BIMETAL_INLINE Point lane_offset() { return {lane_index() / 4, lane_index() % 4 * 2}; }
   static BIMETAL_INLINE constexpr Point offset(int i) { return {i / 2 % 2 * 8, i / 4 * 8 + i % 2}; }

@@ -5,6 +5,19 @@
 
 namespace bimetal {
 
+// Coefficients are loaded as words of their width, and converted only when they are needed, so that loads overlap.
+template <class Visit>
+BIMETAL_INLINE void visit_word_type(const Coefficients& from, const Visit& visit) {
+  from.dtype == DType::kBfloat16 || from.dtype == DType::kFloat16 ? visit(u16{}) : visit(u32{});
+}
+
+BIMETAL_INLINE float coefficient_of(u32 bits, const Coefficients& from) {
+  float value = bit_cast<float>(from.dtype == DType::kBfloat16 ? bits << 16 : bits);
+  if (from.dtype == DType::kFloat16) value = float16_to_float(bits);
+  if (kHasZeroPoint && from.dtype == DType::kInt32) value = i32(bits);
+  return value;
+}
+
 // One thread's part in bringing coefficients in: `count` of them, `step` apart, to every kToStep-th float.
 // With wgmma, fp32 ones are still on their way when this returns: see await_copies_to_shared().
 template <int kToStep, int kInFlight>
@@ -25,12 +38,10 @@ BIMETAL_INLINE void gather(const Coefficients& from, i64 offset, i64 step, int c
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) bits[i] = source[lesser(i, count - 1) * step];
     };
-    from.dtype == DType::kBfloat16 || from.dtype == DType::kFloat16 ? load_as(u16{}) : load_as(u32{});
+    visit_word_type(from, load_as);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      float value = bit_cast<float>(from.dtype == DType::kBfloat16 ? bits[i] << 16 : bits[i]);
-      if (from.dtype == DType::kFloat16) value = float16_to_float(bits[i]);
-      if (kHasZeroPoint && from.dtype == DType::kInt32) value = i32(bits[i]);
+      const float value = coefficient_of(bits[i], from);
       if (i < count) to[i * kToStep] = value;
     }
   }

@@ -1,12 +1,13 @@
 """The AMD machine code that clang makes: its resources, its K loop, and the paths that no listed tile takes."""
 
-import collections
+import functools
 import re
 
 import pytest
 import torch
 
 import bimetal
+from bimetal.backends.amd import disassembly
 from bimetal.backends.amd.compilers import Clang
 from bimetal.backends.amd.hsaco import read_code_object
 from bimetal.backends.targets import AMD_NAMES, AMD_TARGETS, find_target
@@ -16,11 +17,13 @@ from bimetal.ops.gemm.kernels import gemm_variants
 from bimetal.ops.quantize.launch import quantize_kernel
 from bimetal.tiles.config import Shape, TileConfig, Variant
 from bimetal.tiles.loops import build_loop
+from bimetal.tiles.loops.mma import resident_blocks
 from bimetal.tiles.selection import listed_builds, select_tile
-from bimetal.tools.build import resident_blocks
+from bimetal.tools.machine_code import MachineCode, is_matrix
+from bimetal.tools.report import decode_figures
 from tests import emulator
 from tests.emulated_gpu import emulated_gpu
-from tests.emulator.build import CLANG
+from tests.emulator.build import CLANG, OBJDUMP
 from tests.emulator.harness import disassemble, ordered
 from tests.support import FNUZ, FP8, Guarded, assert_gemm, embedded, random_problem, sampled
 
@@ -49,70 +52,88 @@ def test_the_quantizers_exact_division_has_no_mixed_precision_multiply_add(name)
     assert "_mix" not in listing
 
 
-def k_loop(build):
-    """The instructions of one step: the shortest way from the first matrix instruction back to itself."""
-    listing = disassemble(build.kernel.compile(build.target, Clang(CLANG)))
-    code = {int(address, 16): text for text, address in re.findall(r"\t(.*?)\s*// ([0-9A-F]+):", listing)}
-    following = dict(zip(code, list(code)[1:], strict=False))
-    first = next(address for address, text in code.items() if is_matrix(text))
-    came_from, frontier = {}, collections.deque([first])
-    while first not in came_from:
-        opcode, *operands = code[address := frontier.popleft()].split()
-        successors = [] if opcode in ("s_branch", "s_endpgm") else [following[address]]
-        if "branch" in opcode:
-            successors.append(address + 4 + 4 * ((int(operands[0]) ^ 0x8000) - 0x8000))
-        for successor in successors:
-            if successor not in came_from:
-                came_from[successor] = address
-                frontier.append(successor)
-    path = [came_from[first]]
-    while path[-1] != first:
-        path.append(came_from[path[-1]])
-    return [code[address] for address in reversed(path)]
-
-
-def is_matrix(instruction):
-    return instruction.startswith(("v_mfma", "v_wmma"))
+@functools.cache
+def machine_code(build):
+    return MachineCode(build, disassembly.disassemble(build.kernel.compile(build.target, Clang(CLANG)), OBJDUMP))
 
 
 def largest_build(variant, target):
     return max(listed_builds(variant, target), key=lambda build: build.tile.m * build.tile.n)
 
 
-# e4m3fn is recoded on its way to LDS, and block scales add a multiply-add for each sum.
+def usual_variants(target):
+    return [Variant(torch.int8), *(Variant(dtype, how) for dtype in target.fp8_types for how in ("plain", "block"))]
+
+
+# e4m3fn is recoded on its way to LDS, and block scales add a multiply-add for each pair of sums.
 @pytest.mark.parametrize(
     ("variant", "most"),
     [
-        pytest.param(Variant(torch.int8), 200, id="int8"),
-        pytest.param(Variant(torch.int8, shuffle_rows=32), 200, id="int8-shuffled"),
-        pytest.param(Variant(FNUZ), 200, id="e4m3fnuz"),
-        pytest.param(Variant(FP8), 350, id="e4m3fn"),
-        pytest.param(Variant(FNUZ, "block"), 400, id="e4m3fnuz-block"),
-        pytest.param(Variant(FP8, "block"), 700, id="e4m3fn-block"),
+        pytest.param(Variant(torch.int8), 110, id="int8"),
+        pytest.param(Variant(torch.int8, shuffle_rows=32), 110, id="int8-shuffled"),
+        pytest.param(Variant(FNUZ), 110, id="e4m3fnuz"),
+        pytest.param(Variant(FP8), 320, id="e4m3fn"),
+        pytest.param(Variant(FNUZ, "block"), 200, id="e4m3fnuz-block"),
+        pytest.param(Variant(FP8, "block"), 420, id="e4m3fn-block"),
     ],
 )
 def test_gfx942_loop_overhead(variant, most):
-    build = largest_build(variant, GFX942)
-    loop, multiply_adds = k_loop(build), build.tile.m * build.tile.n * build.tile.k
-    matrix = sum(map(is_matrix, loop))
-    assert matrix * 16 * 16 * 32 * build.consumer_warps == multiply_adds
-    others = (len(loop) - matrix) * build.consumer_warps * 2**20 / multiply_adds
-    print(f"{build.tile}: {others:.0f} other instructions per 2^20 multiply-adds")
-    assert others <= most
+    code, tile = machine_code(build := largest_build(variant, GFX942)), build.tile
+    assert sum(map(is_matrix, code.loop)) * 16 * 16 * 32 * build.consumer_warps == tile.m * tile.n * tile.k
+    assert 50 < code.other_instructions <= most
 
 
 @pytest.mark.parametrize("name", AMD_TARGETS)
 def test_the_loop_moves_16_bytes_at_a_time_and_never_drains_its_loads(name):
-    target = AMD_TARGETS[name]
-    for build in [
-        *listed_builds(Variant(torch.int8), target),
-        *(largest_build(Variant(t), target) for t in target.fp8_types),
-    ]:
-        loop = k_loop(build)
-        accesses = [text for text in loop if text.startswith(("ds_", "buffer_", "global_", "flat_"))]
-        assert accesses
-        assert [text for text in accesses if not re.match(r"\w+(b128|dwordx4) ", text)] == [], build.tile
-        assert [text for text in loop if re.search(r"vmcnt\(0\)|loadcnt 0x0|accvgpr", text)] == [], build.tile
+    for variant in usual_variants(target := AMD_TARGETS[name]):
+        for build in listed_builds(variant, target):
+            code, tile = machine_code(build), build.tile
+            accesses = [text for text in code.loop if text.startswith(("ds_", "buffer_", "global_", "flat_"))]
+            narrow = [text for text in accesses if not re.match(r"\w+(b128|dwordx4) ", text)]
+            assert code.loads
+            assert [text for text in narrow if not build.has_block_scales or text in code.loads] == [], build
+            assert code.weights_in_flight >= (tile.in_flight - 0.7) * tile.n * tile.k, build
+            assert not any("accvgpr" in text for text in code.loop), build
+
+
+@pytest.mark.parametrize("name", AMD_TARGETS)
+def test_decode_keeps_the_chip_and_its_memory_busy(name):
+    for variant in usual_variants(target := AMD_TARGETS[name]):
+        codes = {build: machine_code(build) for build in listed_builds(variant, target)}
+        busy, in_flight = map(min, zip(*decode_figures(variant, target, codes), strict=True))
+        assert busy >= 0.8, variant
+        assert in_flight >= 48 * 1024, variant
+
+
+@pytest.mark.parametrize("name", ["gfx942", "gfx950", "gfx1201"])
+def test_no_promotion_reads_the_matrix_instruction_just_issued(name):
+    for build in listed_builds(Variant(FP8, "block"), AMD_TARGETS[name]):
+        # One atom has no other half to wait behind.
+        assert (machine_code(build).promotion_lag > 0) == (build.warp_n > 16), build
+
+
+@pytest.mark.parametrize("name", AMD_TARGETS)
+def test_large_tiles_store_16_bytes_and_write_back_once(name):
+    for variant in usual_variants(target := AMD_TARGETS[name]):
+        code = machine_code(largest_build(variant, target))
+        assert code.float16_store_bytes == 16
+        assert code.write_backs == (name in ("gfx942", "gfx950"))
+
+
+@pytest.mark.parametrize("name", ["gfx942", "gfx950"])
+def test_split_k_publishes_its_sums_before_it_counts_itself_and_reads_them_together(name):
+    """The emulator has no caches to show this."""
+    build = select_tile(Shape(1, 4096, 4096), Variant(torch.int8), AMD_TARGETS[name]).build
+    pattern = r"vmcnt\(0\)|s_barrier|buffer_wbl2|buffer_inv|global_atomic|global_(?:load|store)_dwordx4"
+    events = " ".join(re.findall(pattern, "\n".join(machine_code(build).instructions))).replace("vmcnt(0)", "wait")
+    assert re.search(r"store_dwordx4 (wait )+s_barrier buffer_wbl2 (wait )+global_atomic wait buffer_inv", events)
+    assert "global_load_dwordx4 " * 8 in events
+
+
+def test_gfx950_loads_its_largest_fp8_tile_straight_to_lds():
+    code = machine_code(build := largest_build(Variant(FP8), AMD_TARGETS["gfx950"]))
+    assert (build.tile.m, build.tile.n, code.loads_to_lds) == (256, 256, True)
+    assert not any(text.startswith("ds_write") for text in code.loop)
 
 
 @pytest.mark.parametrize("order", emulator.ORDERS)
@@ -122,6 +143,8 @@ def test_the_loop_moves_16_bytes_at_a_time_and_never_drains_its_loads(name):
         ("gfx942", TileConfig("mma", 48, 80, 64, 1, 1, 1)),  # one warp, and the swizzle of short rows
         ("gfx942", TileConfig("mma", 16, 96, 128, 1, 2, 2)),
         ("gfx950", TileConfig("mma", 16, 64, 64, 1, 4, 1)),  # one piece, and threads with no token to copy
+        ("gfx950", TileConfig("mma", 32, 64, 64, 1, 2, 2)),  # straight to LDS, in short rows
+        ("gfx90a", TileConfig("mma", 16, 32, 128, 1, 1, 2, in_flight=3)),  # laps that the stages do not divide
         ("gfx1100", TileConfig("mma", 48, 64, 64, 1, 4, 1)),
     ],
     ids=str,
@@ -148,11 +171,18 @@ def test_resident_blocks():
 
 def test_report(capsys):
     assert main(["build", "--report", "--arch", "gfx942", "--dtype", "fp8_block"]) == 0
-    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| gfx942")]
-    for row, build in zip(rows, listed_builds(Variant(FP8, "block"), GFX942), strict=True):
+    resources, loops, decode = (
+        [list(map(str.strip, row.strip("| ").split("|"))) for row in part.splitlines()[2:]]
+        for part in capsys.readouterr().out.split("\n\n")[1::2]
+    )
+    builds = listed_builds(Variant(FP8, "block"), GFX942)
+    assert [row[4] for row in loops if row[1] == "e4m3fn block"] == [
+        f"{machine_code(build).other_instructions:.0f}" for build in builds
+    ]
+    assert [row[:2] for row in decode] == [["gfx942", "e4m3fn block"], ["gfx942", "e4m3fnuz block"]]
+    for (_, tile, *_, cell), build in zip(resources[: len(builds)], builds, strict=True):
         listing = disassemble(build.kernel.compile(GFX942))
         highest = max(map(int, re.findall(r"\bv(?:\[\d+:)?(\d+)", listing)))
-        tile, _, _, cell = map(str.strip, row.strip("| ").split("|")[1:])
         registers, lds, _ = map(float, cell.split(" / "))
         assert tile == f"{build.tile.m}x{build.tile.n}x{build.tile.k}"
         assert highest < registers <= 512

@@ -82,6 +82,10 @@ class Loop(ABC):
     def _own_macros(self) -> dict[str, int]:
         return {}
 
+    def least_split_k(self, shape: Shape) -> int:
+        """What the cost model may not go below, where K allows it."""
+        return 1
+
     def slice_workspace_bytes(self, shape: Shape) -> int:
         """The global memory that each slice of a split K leaves its sums in."""
         return 0
@@ -141,6 +145,7 @@ class Loop(ABC):
             "grouped tiles cannot share their tokens, so cluster_n must be 1",
         )
         yield self.consumer_warps <= 8, "a block may have at most 8 warps that multiply"
+        yield tile.in_flight == 1 or target.vendor == "amd", "in_flight is for AMD; on NVIDIA, add stages"
         yield from self._own_rules()
         registers = self.sum_registers + self.partial_sets * self.slab_registers
         yield registers <= MAX_SUM_REGISTERS, f"its sums need {registers} registers a thread, and may have 192"

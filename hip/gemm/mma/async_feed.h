@@ -15,7 +15,13 @@ class Feed {
   }
 
   BIMETAL_INLINE void fill_first_stage() {}
-  static BIMETAL_INLINE void end_other_loads() {}
+
+  template <class Visit>
+  BIMETAL_INLINE void for_each_step(Visit visit) {
+    u32 step = 0;
+    do visit(step);
+    while (++step < u32(work_.steps));
+  }
 
   BIMETAL_INLINE void await(u32 step) {
     Copier::await_oldest_step();

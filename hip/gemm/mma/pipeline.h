@@ -5,16 +5,22 @@
 // supplies a Feed, which keeps the stages full:
 //   Feed(args, work, stages), fill_first_stage()
 //                              the start, around other work that can overlap the first loads
+//   for_each_step(visit)       the loop itself
 //   await(step)                returns when every warp may read the step's stage
-//   end_other_loads()          follows any global loads that the loop makes itself
 //   reads_before(piece)        how many pieces must be in registers before this one is multiplied
 //   beside<piece>(step, multiply)
 //                              calls multiply(), with whatever copying should overlap it
+// a ScaleFeed{args, work}, whose refill(window, step) writes block scales for await(step) to publish;
+// a Promoter, which moves partial sums to the accumulators:
+//   add(patch, multiply, read_scales, accumulators)
+//                              a piece, whose atoms multiply(sums, first, count) adds to a patch of sums
+//   finish(accumulators)       after the last
 // and an Atom, its matrix instruction seen as a 16x16 product:
 //   kK, kReads                 the bytes of K that it takes, and the 16-byte reads per lane and operand
 //   token_source(lane), weight_source(lane)
 //                              the row and chunk that a lane reads first. Both operands permute K alike, if at all
 //   read(address)              that read
+//   column_of(row)             the tile's column that a stage's row of weights holds. It permutes within 32
 //   multiply(sums, tokens, weights)
 //   kValues, kRun, kRows, kAlongRow, lane_offset(), offset(i)
 //                              where the sums land, as in Layout
@@ -22,17 +28,25 @@
 #pragma once
 
 #include "hip/gemm/epilogue/chosen.h"
-#include "hip/gemm/mma/scale_window.h"
 #include "hip/gemm/schedule/chosen.h"
 #include "hip/gemm/split_k.h"
 
 #if !defined(__HIP__)
 #include "cuda/sm80/mma.cuh"
-#include "hip/gemm/mma/async_feed.h"
 #elif defined(__GFX9__)
 #include "hip/gemm/mma/amd/cdna.h"
 #else
 #include "hip/gemm/mma/amd/rdna.h"
+#endif
+
+#if !defined(__HIP__)
+#include "hip/gemm/mma/async_feed.h"
+#include "hip/gemm/mma/promoter.h"
+#include "hip/gemm/mma/scale_feed.h"
+#else
+#include "hip/gemm/mma/amd/feed.h"
+#include "hip/gemm/mma/amd/promoter.h"
+#include "hip/gemm/mma/amd/scale_feed.h"
 #endif
 
 namespace bimetal {
@@ -49,7 +63,8 @@ struct Layout {
   }
   static BIMETAL_INLINE Point lane_offset() { return Atom::lane_offset(); }
   static BIMETAL_INLINE constexpr Point offset(int i) {
-    return Atom::offset(i % Atom::kValues) + Point{0, i / Atom::kValues * 16};
+    constexpr int kPeriod = greater(Atom::kValues, kRun);  // a run may span atoms
+    return Atom::offset(i % kPeriod) + Point{0, i / kPeriod * (kPeriod / Atom::kValues * 16)};
   }
 };
 
@@ -85,27 +100,29 @@ class Pipeline {
   }
 
   BIMETAL_INLINE const TileCoefficients& multiply(const Work& work, Accumulators<Layout>& accumulators) {
+    ScaleFeed<Window> scale_feed{args_, work};  // first, so that its loads are older than the operands'
     Feed<kPieces> feed(args_, work, shared_.stages);
     shared_.coefficients.load<kTileWarps>(args_, work, accumulators.warp);
     feed.fill_first_stage();
     accumulators.clear();
     WeightSums<kThreads> weight_sums;
+    Promoter<Layout> promoter;
 
-    u32 step = 0;
-    do {
-      const int first_group = refresh_scales(shared_.window, work, step);
+    feed.for_each_step([&](u32 step) {
+      const int first_group = refresh_scales(scale_feed, step);
       feed.await(step);
       if constexpr (kHasZeroPoint) weight_sums.add<kTileK>(shared_.stages[step % kStages].weights, threadIdx.x);
       Fragments fragments;
-      multiply_from<0>(step, first_group, feed, fragments, accumulators);
-    } while (++step < u32(work.steps));
+      multiply_from<0>(step, first_group, feed, fragments, promoter, accumulators);
+    });
+    if constexpr (kPromotes) promoter.finish(accumulators);
 
     if constexpr (Atom::kSumFactor != 1) {
 #pragma unroll
       for (Sum& sum : accumulators.sums) sum *= Atom::kSumFactor;
     }
     if constexpr (kHasZeroPoint) {
-      weight_sums.store(shared_.coefficients, threadIdx.x);
+      weight_sums.store(shared_.coefficients, Atom::column_of(threadIdx.x));
       __syncthreads();
     }
     return shared_.coefficients;
@@ -126,15 +143,10 @@ class Pipeline {
   };
 
   // Returns the place in the window of the step's first group.
-  template <class Scales>
-  BIMETAL_INLINE int refresh_scales(Scales& window, const Work& work, u32 step) {
+  BIMETAL_INLINE int refresh_scales(ScaleFeed<Window>& scale_feed, u32 step) {
     if constexpr (kHasBlockScales) {
-      if (step % Scales::kSteps == 0) {
-        __syncthreads();
-        window.load(args_, work, step, threadIdx.x);
-        Feed<kPieces>::end_other_loads();
-      }
-      return step % Scales::kSteps * (kTileK / kScaleGroup);
+      if (step % Window::kSteps == 0) scale_feed.refill(shared_.window, step);
+      return step % Window::kSteps * (kTileK / kScaleGroup);
     }
     return 0;
   }
@@ -165,32 +177,36 @@ class Pipeline {
     }
   }
 
-  BIMETAL_INLINE void multiply_piece(int piece, int first_group, const Fragments& fragments,
+  BIMETAL_INLINE void multiply_piece(int piece, int first_group, const Fragments& fragments, Promoter<Layout>& promoter,
                                      Accumulators<Layout>& accumulators) {
     const int pass = piece / Layout::kPatches, patch = piece % Layout::kPatches;
-    Sum partial[Layout::kValues] = {};
-    Sum* sums = kPromotes ? partial : accumulators.sums + patch * Layout::kValues;
+    const auto multiply = [&](Sum* sums, int first_atom, int atoms) {
 #pragma unroll
-    for (int i = 0; i < kPassAtoms * Layout::kAtoms; ++i) {
-      const int along_k = i / Layout::kAtoms, atom = i % Layout::kAtoms;
-      Atom::multiply(sums + atom * Atom::kValues, fragments.tokens[piece][along_k],
-                     fragments.weights[pass][along_k][atom]);
+      for (int i = 0; i < kPassAtoms * atoms; ++i) {
+        const int along_k = i / atoms, atom = first_atom + i % atoms;
+        Atom::multiply(sums + atom * Atom::kValues, fragments.tokens[piece][along_k],
+                       fragments.weights[pass][along_k][atom]);
+      }
+    };
+    const auto read_scales = [&] { return shared_.window.read(accumulators.warp, first_group + pass); };
+    if constexpr (kPromotes) {
+      promoter.add(patch, multiply, read_scales, accumulators);
+    } else {
+      multiply(accumulators.sums + patch * Layout::kValues, 0, Layout::kAtoms);
     }
-    if constexpr (kPromotes)
-      accumulators.promote(patch, partial,
-                           accumulators.factors(patch, shared_.window.read(accumulators.warp, first_group + pass)));
   }
 
   template <int kPiece>
   BIMETAL_INLINE void multiply_from(u32 step, int first_group, Feed<kPieces>& feed, Fragments& fragments,
-                                    Accumulators<Layout>& accumulators) {
+                                    Promoter<Layout>& promoter, Accumulators<Layout>& accumulators) {
     constexpr int kRead = kPiece == 0 ? 0 : Feed<kPieces>::reads_before(kPiece - 1);
     constexpr int kNeeded = Feed<kPieces>::reads_before(kPiece);
 #pragma unroll
     for (int piece = kRead; piece < kNeeded; ++piece)
       read_piece(piece, shared_.stages[step % kStages], accumulators.warp, fragments);
-    feed.template beside<kPiece>(step, [&] { multiply_piece(kPiece, first_group, fragments, accumulators); });
-    if constexpr (kPiece + 1 < kPieces) multiply_from<kPiece + 1>(step, first_group, feed, fragments, accumulators);
+    feed.template beside<kPiece>(step, [&] { multiply_piece(kPiece, first_group, fragments, promoter, accumulators); });
+    if constexpr (kPiece + 1 < kPieces)
+      multiply_from<kPiece + 1>(step, first_group, feed, fragments, promoter, accumulators);
   }
 
   const GemmArgs& args_;

@@ -1,4 +1,5 @@
 // One K step's operands in shared memory, for hip/gemm/mma/pipeline.h, and which of them a thread copies there.
+// It needs the Atom, so include that first.
 #pragma once
 
 #include "hip/gemm/schedule/work.h"
@@ -8,6 +9,9 @@ namespace bimetal {
 constexpr int kChunksPerRow = kTileK / 16, kRowsPerCopy = kTileThreads / kChunksPerRow;
 constexpr int kSwizzleRows = kChunksPerRow >= 16 && kRowsPerCopy % 16 == 0 ? 16 : 8;
 static_assert(kRowsPerCopy % kSwizzleRows == 0, "a thread's rows must share their swizzle");
+
+// Where a warp's chunks can only land side by side, the swizzle decides which chunk a thread loads.
+constexpr bool kCopiesInLaneOrder = BIMETAL_DIRECT_TO_LDS;
 
 struct alignas(128) Stage {
   u8 tokens[kTileM * kTileK], weights[kTileN * kTileK];
@@ -55,7 +59,10 @@ class OwnChunks {
 
  private:
   static BIMETAL_INLINE int own_row(int i) { return threadIdx.x / kChunksPerRow + i * kRowsPerCopy; }
-  static BIMETAL_INLINE int own_chunk() { return threadIdx.x % kChunksPerRow; }
+  static BIMETAL_INLINE int own_chunk() {
+    const u32 place = threadIdx.x % kChunksPerRow;
+    return kCopiesInLaneOrder ? swizzled(own_row(0), place) % kTileK / 16 : place;
+  }
 
   const u8* base_;
   i32 offsets_[kCount];
@@ -72,8 +79,10 @@ struct TokenChunks : OwnChunks<kTileM, 0> {
 
 struct WeightChunks : OwnChunks<kTileN, kShuffleRows> {
   BIMETAL_INLINE WeightChunks(const GemmArgs& args, const Work& work)
-      : OwnChunks(args.b, work.batch, work.corner.col,
-                  [&](int col) { return half_of(col) * args.n + lesser(out_col(col), work.size.col - 1); }) {}
+      : OwnChunks(args.b, work.batch, work.corner.col, [&](int row) {
+          const int col = Atom::column_of(row);
+          return half_of(col) * args.n + lesser(out_col(col), work.size.col - 1);
+        }) {}
 };
 
 }  // namespace bimetal

@@ -1,25 +1,29 @@
 // MFMA for hip/gemm/mma/pipeline.h: gfx90a, gfx942 and gfx950.
 #pragma once
 
-#include "hip/gemm/mma/amd/feed.h"
+#include "hip/gemm/mma/amd/chunks.h"
 
 namespace bimetal {
 
-// Weights are the instruction's first operand, so that a lane's four sums are adjacent in the output.
+// Weights are the instruction's first operand, so that a lane's four sums lie in one row of the output.
 struct Atom {
 #ifdef __gfx950__
   static constexpr int kReads = kIsInt8 ? 1 : 2;
 #else
   static constexpr int kReads = 1;
 #endif
-  static constexpr int kK = 64 * kReads, kValues = 4, kRun = 4, kRows = 1, kAlongRow = 48,
-                       kSumFactor = kRecodesToFnuz ? 4 : 1;
+  static constexpr int kK = 64 * kReads, kValues = 4, kRows = 1, kAlongRow = 48, kSumFactor = kRecodesToFnuz ? 4 : 1;
+  // Where a warp's atoms pair up, they take turns at four columns, so that a lane has eight for one 16-byte store.
+  static constexpr int kRun = kWarpN % 32 == 0 ? 8 : 4;
   using Chunk = Vector<i32, 4>;
 
   static BIMETAL_INLINE Point token_source(int lane) { return {lane % 16, lane / 16}; }
   static BIMETAL_INLINE Point weight_source(int lane) { return token_source(lane); }
+  static BIMETAL_INLINE int column_of(u32 row) {
+    return kRun == 4 ? row : row / 32 * 32 + row / 4 % 4 * 8 + row / 16 % 2 * 4 + row % 4;
+  }
 
-  static BIMETAL_INLINE Point lane_offset() { return {lane_index() % 16, lane_index() / 16 * 4}; }
+  static BIMETAL_INLINE Point lane_offset() { return {lane_index() % 16, lane_index() / 16 * kRun}; }
   static BIMETAL_INLINE constexpr Point offset(int i) { return {0, i}; }
 
   static BIMETAL_INLINE Chunk read(const u8* address) { return *reinterpret_cast<const Chunk*>(address); }

@@ -1,5 +1,4 @@
-// Moving 16-byte chunks from global memory to LDS. They pass through registers, which allows 16 bytes a lane on every
-// chip and lets gfx942 recode FP8 on the way.
+// The instructions that move 16-byte chunks from global memory to LDS, and that order them.
 #pragma once
 
 #include "hip/gemm/config.h"
@@ -15,16 +14,32 @@ constexpr bool kRecodesToFnuz = kComputesInFnuz && kOperandType == DType::kFloat
 __device__ Words buffer_load(Words buffer, u32 offset, u32 scalar_offset,
                              u32 cache_policy) __asm("llvm.amdgcn.raw.buffer.load.v4i32");
 
-// Unless `wanted`, gives zeros and touches no memory, without a branch. Only `offset` may differ between lanes.
-BIMETAL_INLINE Words load_chunk_if(bool wanted, const u8* origin, u32 offset) {
+// The same for every lane. Unless `wanted`, loads from it give zeros and touch no memory, without a branch.
+BIMETAL_INLINE Words buffer_if(bool wanted, const u8* origin) {
 #ifdef __GFX9__
   constexpr u32 kRawWords = 0x00020000;  // 32-bit format
 #else
   constexpr u32 kRawWords = 0x31004000;  // the same, and bounds that are checked in bytes
 #endif
   constexpr u32 kReach = 0xfffffff0;  // not all ones, which the compiler would select in a vector register
-  const u64 address = reinterpret_cast<u64>(origin);
-  return buffer_load(Words{u32(address), u32(address >> 32) & 0xffff, wanted ? kReach : 0, kRawWords}, offset, 0, 0);
+  const u64 address = reinterpret_cast<u64>(origin);  // of 48 bits, which leaves the stride above it 0
+  return {u32(address), u32(address >> 32), wanted ? kReach : 0, kRawWords};
+}
+
+BIMETAL_INLINE Words load_chunk(Words buffer, u32 offset) { return buffer_load(buffer, offset, 0, 0); }
+
+// The lanes' chunks land side by side, from `to` on. Given the builtin, the compiler would wait for them before every
+// read of LDS. It does not look into assembly, so the s_nop covers its own last writes to m0 and to `buffer`.
+BIMETAL_INLINE void start_chunks_to_lds(u8* to, Words buffer, u32 offset) {
+#ifdef __gfx950__
+  const u32 address = reinterpret_cast<u64>(to);  // a pointer's low word is its place in LDS
+  asm volatile("s_nop 4\nbuffer_load_dwordx4 %0, %1, 0 offen lds" ::"v"(offset), "s"(buffer), "{m0}"(address)
+               : "memory");
+#endif
+}
+template <int kStillInFlight>
+BIMETAL_INLINE void await_chunks_to_lds() {
+  asm volatile("s_waitcnt vmcnt(%0)" ::"n"(lesser(kStillInFlight, 63)) : "memory");
 }
 
 // Reads only `bytes`, and fills the rest with zeros.
@@ -59,14 +74,14 @@ BIMETAL_INLINE void store_chunk(u8* to, Words chunk) {
   *reinterpret_cast<Words*>(to) = chunk;
 }
 
-BIMETAL_INLINE void await_global_loads() {
-#if defined(__GFX9__)
-  __builtin_amdgcn_s_waitcnt(0x0f70);  // vmcnt(0)
-#elif defined(__GFX11__)
-  __builtin_amdgcn_s_waitcnt(0x03f7);
-#else
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
-#endif
+// Left alone, the compiler gathers the loads at the end of the loop, and reads LDS only when it needs the value.
+BIMETAL_INLINE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
+// That binds only what the compiler has left in place. It may first move arithmetic down to its use, a step or a lap
+// later, and run out of registers for the operands.
+template <class T>
+BIMETAL_INLINE void compute_by_now(T value) {
+  asm volatile("" ::"v"(value));
 }
 
 // A barrier for LDS alone. The fences of __syncthreads() would also wait for global loads.

@@ -1,30 +1,30 @@
 // WMMA for hip/gemm/mma/pipeline.h: gfx11 and gfx12, with 32-lane waves.
 #pragma once
 
-#include "hip/gemm/mma/amd/feed.h"
+#include "hip/gemm/mma/amd/chunks.h"
 
 namespace bimetal {
 
 // Weights are the instruction's first operand, so that a lane's sums lie in one row of the output.
 struct Atom {
-  static constexpr int kReads = 1, kValues = 8, kRows = 1, kAlongRow = 16, kSumFactor = 1;
+  static constexpr int kReads = 1, kValues = 8, kRun = 8, kRows = 1, kAlongRow = 16, kSumFactor = 1;
   using Chunk = Vector<i32, 4>;
 
 #ifdef __GFX11__
   // Both halves of a wave hold the same operands, and they get alternate rows of the product. Permuting the weight
-  // rows turns that into runs of four.
-  static constexpr int kK = 16, kRun = 4;
+  // rows turns that into runs of eight.
+  static constexpr int kK = 16;
   static BIMETAL_INLINE Point token_source(int lane) { return {lane % 16, 0}; }
-  static BIMETAL_INLINE Point weight_source(int lane) { return {(lane & 8) + lane % 2 * 4 + lane % 8 / 2, 0}; }
-  static BIMETAL_INLINE constexpr Point offset(int i) { return {0, i / 4 * 8 + i % 4}; }
+  static BIMETAL_INLINE int column_of(u32 row) { return row / 16 * 16 + row % 2 * 8 + row % 16 / 2; }
 #else
-  static constexpr int kK = 32, kRun = 8;
+  static constexpr int kK = 32;
   static BIMETAL_INLINE Point token_source(int lane) { return {lane % 16, lane / 16}; }
-  static BIMETAL_INLINE Point weight_source(int lane) { return token_source(lane); }
-  static BIMETAL_INLINE constexpr Point offset(int i) { return {0, i}; }
+  static BIMETAL_INLINE int column_of(u32 row) { return row; }
 #endif
+  static BIMETAL_INLINE Point weight_source(int lane) { return token_source(lane); }
 
   static BIMETAL_INLINE Point lane_offset() { return {lane_index() % 16, lane_index() / 16 * kRun}; }
+  static BIMETAL_INLINE constexpr Point offset(int i) { return {0, i}; }
 
   static BIMETAL_INLINE Chunk read(const u8* address) { return *reinterpret_cast<const Chunk*>(address); }
 
@@ -33,6 +33,7 @@ struct Atom {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) result[i] = sums[i];
     result = wmma(*weights, *tokens, result);
+    compute_by_now(result);
 #pragma unroll
     for (int i = 0; i < kValues; ++i) sums[i] = result[i];
   }
