@@ -88,7 +88,7 @@ class RandomGemm:
             n, k, batch = n + -n % 32, k + -k % 32, 1
         b_batch = (batch,) if batch > 1 and rng.random() < 0.7 else ()
         tokens = (m,) if batch == 1 or (b_batch and rng.random() < 0.3) else (batch, m)
-        values = dict.fromkeys(Operands._fields) | {"alpha": 1.0, "beta": 0.0}
+        values = dict.fromkeys(Operands._fields[: Operands._fields.index("alpha")]) | {"alpha": 1.0, "beta": 0.0}
         if variant.summation == "block":
             k += 128 * (k <= 128 and n <= 128)  # one block has the shapes of per-token scales, which is another kernel
             groups = math.ceil(k / 128)

@@ -75,7 +75,8 @@ def gated_gemm_quantize(
     """
     operands = Operands(a, b, a_scale, b_scale, bias)
     options = Options(torch.bfloat16, activation, fast_accum, cast("str | None", config), gating="gated")
-    wanted = Format(a.dtype, "group" if describe(operands, options).variant.summation == "block" else "token")
+    variant = describe(operands, options).variant
+    wanted = Format(variant.dtype, "group" if variant.summation == "block" else "token")
     return plan_gated_quantize(operands, quantizing_options(operands, options, wanted), wanted)
 
 
