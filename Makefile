@@ -5,7 +5,7 @@ VENV ?= .venv
 SANITIZER ?= compute-sanitizer
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-aiter lint sanitize
+.PHONY: demo test architectures test-aiter lint sanitize
 
 demo: $(VENV)/.has-models
 	$(BIN)/bimetal demo $(ARGS)
@@ -18,6 +18,9 @@ test: $(VENV)/.has-test
 test-aiter: $(VENV)/.has-test
 	.ci/install-test-tools $(BIN)/python
 	$(BIN)/python -m pytest tests/ops/aiter/with_checkout.py $(ARGS)
+
+architectures: $(VENV)/.has-test
+	$(BIN)/python -m tests.integrations.architectures $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check

@@ -1,13 +1,17 @@
-"""Every private API of torch that the ops and layers use. Each saves host time, and has a public way round."""
+"""Every private API of torch that the ops and layers use. Each has a public way round, or a safe answer without it."""
 
 import functools
 import math
 import pkgutil
-from collections.abc import Callable, Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType, CodeType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+_Function = TypeVar("_Function")
 
 
 def _private(name: str, otherwise: Any = None) -> Any:
@@ -34,6 +38,7 @@ current_stream: Callable[[int], int] = _private(
 increment_versions: Callable[[Sequence[Tensor]], None] = _private(
     "torch._C:_increment_version", torch.autograd.graph.increment_version
 )
+is_any_autocast_enabled: Callable[[], bool] = _private("torch._C:_is_any_autocast_enabled", lambda: True)
 is_in_bad_fork: Callable[[], bool] = _private("torch.cuda:_is_in_bad_fork", _cuda_refuses_this_child)
 _empty_on_current_device = _private("torch._C:_dynamo.guards._empty_strided_cuda")
 _TensorGuards = _private("torch._C:_dynamo.guards.TensorGuards")
@@ -89,6 +94,41 @@ def has_hooks_on_keywords(module: torch.nn.Module) -> bool:
 
 def has_global_hooks() -> bool:
     return any(map(len, _global_hooks))
+
+
+def hooks_of(module: torch.nn.Module) -> dict[str, dict[int, Any]]:
+    """The dictionaries that say what runs around its forward, by attribute."""
+    return {name: hooks for name, hooks in vars(module).items() if name.startswith("_forward_") and "hooks" in name}
+
+
+def constant_in_a_trace(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which takes seconds to import."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def callers(is_traced: bool) -> Iterator[tuple[CodeType, Callable[[str], type]]]:
+    """From the caller's caller's caller outwards: its code, and a function that gives the type of one of its locals.
+
+    torch.compile has a stack of its own, in which a `constant_in_a_trace` has no frame.
+    """
+    frame: Any = sys._getframe(3)
+    if is_traced:
+        tracer = _private("torch._dynamo.symbolic_convert:InstructionTranslator")
+        frame = tracer and tracer.current_tx().output.current_tx.parent
+
+    def type_of(name: str) -> Any:
+        if not is_traced:
+            return type(frame.f_locals.get(name))
+        try:
+            kind = frame.symbolic_locals[name].python_type()
+        except (KeyError, NotImplementedError):
+            kind = CellType
+        return torch.nn.Module if kind is CellType else kind  # it is dead or captured, and most likely a module
+
+    while frame is not None:
+        yield frame.f_code, type_of
+        frame = frame.parent if is_traced else frame.f_back
 
 
 def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:

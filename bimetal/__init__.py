@@ -1,11 +1,14 @@
 """int8 and FP8 kernels for LLM inference, written once in HIP and run as torch ops on NVIDIA and AMD GPUs."""
 
+from typing import Any
+
 from bimetal import nn
 from bimetal.backends.errors import BackendError, CompileError
 from bimetal.backends.jit.module import Module
 from bimetal.backends.versions import compute_capability, cudnn_version, runtime_version
-from bimetal.checkpoints.load import from_pretrained
+from bimetal.checkpoints.files import require_transformers
 from bimetal.checkpoints.save import save_pretrained
+from bimetal.integrations.transformers.pretrained import from_pretrained
 from bimetal.nn.compiling import compile_options
 from bimetal.nn.convert import quantize_
 from bimetal.nn.fusion.fuse import fuse_, fusions
@@ -63,3 +66,13 @@ __all__ = [
     "set_rng_offset",
     "shuffle_weight",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`BimetalConfig` imports transformers, so it is not in `__all__`."""
+    if name != "BimetalConfig":
+        raise AttributeError(f"module 'bimetal' has no attribute {name!r}")
+    require_transformers(name)
+    from bimetal.integrations.transformers.quantizer import BimetalConfig
+
+    return BimetalConfig

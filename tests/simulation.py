@@ -2,7 +2,13 @@
 
 import torch
 
-from tests.support import saturate
+from tests.support import FP8, saturate
+
+SIMULATIONS = {
+    "int8": (torch.int8, "token", "token"),
+    "fp8": (FP8, "token", "token"),
+    "fp8_block": (FP8, "block", "group"),
+}
 
 
 def _peaks(x, granularity):
@@ -48,4 +54,22 @@ def simulate_(model, *scheme):
     for name, layer in list(model.named_modules()):
         if isinstance(layer, torch.nn.Linear) and name != "lm_head":
             model.set_submodule(name, SimulatedLinear(layer, *scheme))
+    return model
+
+
+def rounded(x, dtype, granularity):
+    q, scale = simulate_quantize(x, dtype, granularity)
+    return (q.float() * _spread(scale, x, granularity)).nan_to_num(0).to(x.dtype)
+
+
+def simulate_rounding_(model, dtype, weights, inputs):
+    """For any model: rounds the matrices and the inputs of its linear layers and experts, and leaves them in floats."""
+    for name, module in model.named_modules():
+        is_layer = isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"
+        if (is_layer and name != "lm_head") or name.endswith("experts"):
+            for part, weight in module.named_parameters(recurse=False):
+                if "bias" not in part and weight.dim() > 1:
+                    matrices = [rounded(each, dtype, weights) for each in weight.view(-1, *weight.shape[-2:])]
+                    setattr(module, part, torch.nn.Parameter(torch.stack(matrices).view_as(weight), False))
+            module.register_forward_pre_hook(lambda _, x: (rounded(x[0], dtype, inputs), *x[1:]) if x else x)
     return model

@@ -1,12 +1,12 @@
 """The `quantization_config` of `quant_method: compressed-tensors`, read and written."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from bimetal.backends.yaml_files import whole_number
-from bimetal.checkpoints.files import StoredTensors
 from bimetal.formats import GROUP
 from bimetal.nn.scheme import SCHEMES, Scheme
 from bimetal.ops.core.checks import check_choice
@@ -25,7 +25,6 @@ _PRESETS = {
 }
 _REFUSED = {
     "transform_config": "rotated weights",
-    "kv_cache_scheme": "a quantized KV cache",
     "moe_sparsity_config": "sparse experts",
 }
 
@@ -36,7 +35,7 @@ def unsupported(what: str) -> ValueError:
     )
 
 
-def _mapping(name: str, value: object) -> dict[str, Any]:
+def mapping(name: str, value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{name} is {type(value).__name__}; it must be a JSON object")
     return value
@@ -87,10 +86,10 @@ def _scheme(group: dict[str, Any]) -> Scheme | None:
         if inputs is None:
             return None
         raise unsupported("activation-only quantization")
-    dtype, weight_strategy = _dtype_and_strategy("weights", _mapping("weights", weights))
+    dtype, weight_strategy = _dtype_and_strategy("weights", mapping("weights", weights))
     if inputs is None:
         raise unsupported("weight-only quantization (W8A16)")
-    input_dtype, input_strategy = _dtype_and_strategy("activations", _mapping("input_activations", inputs))
+    input_dtype, input_strategy = _dtype_and_strategy("activations", mapping("input_activations", inputs))
     if input_dtype != dtype:
         raise unsupported(f"{one_of([dtype])} weights with {one_of([input_dtype])} activations")
     if not _flag(weights, "symmetric", True):
@@ -113,26 +112,24 @@ class CompressedTensors:
             if config.get(key):
                 raise unsupported(f"{what} ({key})")
         # Sparse weights that are stored dense are only weights with many zeros.
-        sparsity = _mapping("sparsity_config", config.get("sparsity_config") or {}).get("format", "dense")
+        sparsity = mapping("sparsity_config", config.get("sparsity_config") or {}).get("format", "dense")
         if sparsity != "dense":
             raise unsupported(f"sparse weights ({sparsity})")
         self._ignore = _patterns("ignore", config.get("ignore") or [])
         self._schemes: dict[str, Scheme | None] = {}
-        for name, group in _mapping("config_groups", config.get("config_groups")).items():
+        for name, group in mapping("config_groups", config.get("config_groups")).items():
             if isinstance(group, list):
                 if name.upper() not in _PRESETS:
                     raise unsupported(f"the scheme {name}")
                 scheme, targets = _PRESETS[name.upper()], group
             else:
-                scheme, targets = _scheme(_mapping(name, group)), group.get("targets")
+                scheme, targets = _scheme(mapping(name, group)), group.get("targets")
                 _check_format(scheme and group.get("format"))
             self._schemes |= dict.fromkeys(_patterns(f"{name}.targets", targets), scheme)
         _check_format(config.get("format"))
 
-    def scheme_for(self, name: str, module: torch.nn.Module, tensors: StoredTensors) -> Scheme | None:
+    def scheme_for(self, names: Collection[str], classes: Collection[str], stored: object) -> Scheme | None:
         """As in compressed-tensors, a name beats a regular expression, which beats a class."""
-        names = {name, tensors.stored_name(f"{name}.weight").removesuffix(".weight")}
-        classes = {cls.__name__ for cls in type(module).__mro__}
 
         def matches(pattern: str) -> bool:
             if pattern.startswith("re:"):
@@ -156,9 +153,13 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     return {"targets": targets, "format": f"{kind}-quantized", "weights": weights, "input_activations": inputs}
 
 
-def quantization_config(layers: dict[Scheme, list[str]], ignore: list[str]) -> dict[str, Any]:
-    """`layers` has the names that each scheme applies to, and `ignore` those of the other linear layers."""
-    groups = [_group(scheme, names if len(layers) > 1 else ["Linear"]) for scheme, names in layers.items()]
+def quantization_config(layers: dict[Scheme, list[str]], ignore: list[str], is_plain: bool) -> dict[str, Any]:
+    """`layers` has the targets of each scheme, and `ignore` the names of the other linear layers.
+
+    Unless it `is_plain`, a group has a key that makes compressed-tensors refuse a model that it would load as noise.
+    """
+    groups = [_group(scheme, targets if len(layers) > 1 else ["Linear"]) for scheme, targets in layers.items()]
+    groups[0] |= {} if is_plain else {"load_with_bimetal": True}
     formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",

@@ -1,16 +1,24 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub."""
 
+import functools
+import importlib.util
 import json
 import os
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bimetal.checkpoints.replacing import INDEX, WEIGHTS, finish_interrupted_save
 
 _MAX_JSON_BYTES = 16 << 20
+
+
+def require_transformers(caller: str) -> None:
+    if not all(map(importlib.util.find_spec, ("transformers", "safetensors"))):
+        raise ImportError(f"{caller} needs transformers and safetensors: pip install 'bimetal[models]'")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -71,52 +79,42 @@ class Source:
         return [self.require(name, f"{INDEX} names it") for name in sorted(set(weight_map.values()))]
 
 
-class StoredTensors:
-    """Reads tensors one at a time, and keeps track of those never read. `files` closes the shards."""
+class Shards:
+    """`tensors` are on the meta device. Nothing stays mapped, since its pages would count as the process's memory."""
 
-    def __init__(self, paths: list[Path], files: ExitStack) -> None:
-        from safetensors import SafetensorError, safe_open
-
-        self._places: dict[str, tuple[Any, str]] = {}
-        for path in paths:
-            try:
-                file = files.enter_context(safe_open(str(path), "pt"))
-            except SafetensorError as error:
-                raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
-            for key in file.keys():  # noqa: SIM118
-                if key in self._places:
-                    raise ValueError(f"{path} holds {key}, as another shard does; it must be in only one")
-                self._places[key] = file, key
-        self.unread = set(self._places)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._places
-
-    def rename(self, names: dict[str, str]) -> None:
-        renamed: dict[str, tuple[Any, str]] = {}
-        for name, place in self._places.items():
-            if (other := renamed.setdefault(names[name], place)) is not place:
-                raise ValueError(
-                    f"{other[1]} and {place[1]} are both stored; only one may be, as both are {names[name]}"
-                )
-        self._places = renamed
-        self.unread = set(self._places)
-
-    def stored_name(self, name: str) -> str:
-        return self._places[name][1] if name in self else name
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        file, key = self._places[name]
-        return tuple(file.get_slice(key).get_shape())
-
-    def is_8_bit(self, name: str) -> bool:
-        file, key = self._places[name]
-        return file.get_slice(key).get_dtype().startswith(("I8", "U8", "F8"))  # type: ignore[no-any-return]
+    def __init__(self, paths: Iterable[str | Path]) -> None:
+        self.tensors, self._readers = dict[str, Tensor](), dict[str, Callable[[], Tensor]]()
+        for path in map(Path, paths):
+            for name, tensor, read in _contents(path):
+                if name in self.tensors:
+                    raise ValueError(f"{path} holds {name}, as another shard does; it must be in only one")
+                self.tensors[name], self._readers[name] = tensor.to("meta"), read
 
     def read(self, name: str) -> Tensor:
-        """The result may be mapped from the file, so copy what is to be kept."""
-        if name not in self:
-            raise ValueError(f"the tensor {name} is missing")
-        self.unread.discard(name)
-        file, key = self._places[name]
-        return file.get_tensor(key)  # type: ignore[no-any-return]
+        return self._readers[name]()
+
+
+def _contents(path: Path) -> Iterator[tuple[str, Tensor, Callable[[], Tensor]]]:
+    from safetensors import SafetensorError, safe_open
+    from transformers.modeling_utils import load_state_dict
+
+    if path.suffix != ".safetensors":
+        yield from ((name, tensor, tensor.clone) for name, tensor in load_state_dict(str(path)).items())
+        return
+    try:
+        mapped: Any = safe_open(path, "pt")
+    except SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+    with path.open("rb") as file:
+        header, start = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+    for name in mapped.keys():  # noqa: SIM118
+        like = mapped.get_tensor(name).to("meta")
+        yield name, like, functools.partial(_read, path, start + header[name]["data_offsets"][0], like)
+
+
+def _read(path: Path, start: int, like: Tensor) -> Tensor:
+    tensor = torch.empty_like(like, device="cpu")
+    with path.open("rb") as file:
+        file.seek(start)
+        file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+    return tensor

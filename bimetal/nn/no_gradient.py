@@ -20,6 +20,10 @@ class _NoGradient(torch.autograd.Function):
         return None, refuse_backward(gradient, context.columns)
 
 
+def needing_gradient(x: Tensor) -> Tensor | None:
+    return x if x.requires_grad and torch.is_grad_enabled() else None
+
+
 def refusing_backward(result: Tensor, x: Tensor) -> Tensor:
     return _NoGradient.apply(result, x)  # type: ignore[no-any-return, no-untyped-call]
 
@@ -27,4 +31,4 @@ def refusing_backward(result: Tensor, x: Tensor) -> Tensor:
 @declare(lambda gradient, columns: gradient.new_empty((*gradient.shape[:-1], columns)))
 def refuse_backward(gradient: Tensor, columns: int) -> Plan[Tensor]:
     """As an op it raises only when run. torch.compile traces the backward pass even if nobody will call it."""
-    raise RuntimeError("bimetal.nn.Linear is for inference and has no backward pass; train with torch.nn.Linear")
+    raise RuntimeError("an 8-bit layer is for inference and has no backward pass; train with float layers")

@@ -1,14 +1,19 @@
 """How a layer's weight and input are quantized."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from bimetal.backends.selector import find_gpu
-from bimetal.formats import Format
+from bimetal.formats import GROUP, Format
 from bimetal.ops.core.checks import check_choice, check_dtype, check_flag
 from bimetal.ops.core.refusals import one_of
+from bimetal.ops.quantize.scaled import quantize
+from bimetal.tiles.rounding import ceil_div, round_up
 
+_CHUNK = 1 << 17  # elements quantized at once on the CPU, which takes some 20 bytes for each
 _INPUTS_FOR_WEIGHTS = {
     "channel": ("token", "tensor", "static"),
     "tensor": ("token", "tensor", "static"),
@@ -59,6 +64,26 @@ class Scheme:
 
     def weight_scale_shape(self, n: int, k: int) -> tuple[int, ...]:
         return self.weight_format.scale_shape((n, k))
+
+    def quantize(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """`weight` is `[N, K]`, or with scales per channel or block a stack of those."""
+        granularity = self.weight_format.granularity
+        if not weight.is_cpu or granularity == "tensor":
+            return quantize(weight, self.dtype, granularity)
+        q = weight.new_empty(weight.shape, dtype=self.dtype)
+        scale = weight.new_empty(self.weight_format.scale_shape(weight.shape), dtype=torch.float32)
+        rows, height = round_up(ceil_div(_CHUNK, weight.shape[-1]), GROUP), GROUP if granularity == "block" else 1
+        for index in itertools.product(*map(range, weight.shape[:-2])):
+            for start in range(0, weight.shape[-2], rows):
+                q[index][start : start + rows], scale[index][start // height : (start + rows) // height] = quantize(
+                    weight[index][start : start + rows], self.dtype, granularity
+                )
+        return q, scale
+
+    def dequantize(self, q: Tensor, scale: Tensor) -> Tensor:
+        if self.weights == "block":
+            scale = scale.repeat_interleave(GROUP, -2).repeat_interleave(GROUP, -1)[..., : q.shape[-2], : q.shape[-1]]
+        return q.float() * scale.to(q.device)  # an offloaded weight is on the meta device, and its scale is not
 
     def check_runs_on(self, device: torch.device) -> None:
         gpu = None if device.type == "meta" else find_gpu(device)

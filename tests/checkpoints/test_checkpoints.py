@@ -240,7 +240,7 @@ def test_experts_that_stay_in_floats_survive_saving(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
     torch.manual_seed(0)
     model = transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=WORDS, num_hidden_layers=1, **sizes))
-    bimetal.save_pretrained(bimetal.quantize_(model.eval()), tmp_path)
+    bimetal.save_pretrained(bimetal.quantize_(model.eval(), experts=False), tmp_path)
     assert_same_bits(logits(bimetal.from_pretrained(tmp_path)), logits(bimetal.fuse_(model)))
     assert_agrees_with_their_loader(model, tmp_path)
 
@@ -278,6 +278,13 @@ def saved(tmp_path):
     return tmp_path
 
 
+QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
+
+
+def quark(**changes):
+    return {"quant_method": "quark", "global_quant_config": {"weight": QUARK_FP8, "input_tensors": QUARK_FP8} | changes}
+
+
 def with_group(**changes):
     return {"config_groups": {"group_0": group("int8") | changes}}
 
@@ -303,7 +310,15 @@ def with_group(**changes):
         ({"format": "dense"}, "format is 'dense'"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, r"sparse weights \(sparse-24-bitmask\)"),
         ({"transform_config": {"config_groups": {"R1": {"type": "hadamard"}}}}, "rotated weights"),
-        ({"kv_cache_scheme": FLOAT8}, "a quantized KV cache"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo is 'NVFP4'"),
+        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": "x"}, "activation_scale_ub is 'x'"),
+        (quark(weight={"dtype": "fp4"}), "weight in fp4"),
+        (quark(input_tensors=None), "input_tensors in floats"),
+        (quark(input_tensors=QUARK_FP8 | {"qscheme": "per_channel"}), "a scale per static channel"),
+        (quark(weight=QUARK_FP8 | {"qscheme": "per_channel", "ch_axis": 1}), "weight with a scale per channel"),
+        (quark(bias=QUARK_FP8), "quantized biases"),
+        (quark() | {"export": {"weight_format": "fake_quantized"}}, "weight_format is 'fake_quantized'"),
+        (quark() | {"algo_config": [{"name": "rotation", "r4": True}]}, "rotated weights"),
         ({"quant_method": "fp8", "weight_block_size": [1, 32]}, r"weight_block_size is \[1, 32\]"),
         ({"quant_method": "fp8", "activation_scheme": "none"}, "activation_scheme is 'none'"),
     ],
@@ -320,7 +335,6 @@ def test_other_schemes_are_refused_by_name(tmp_path, changes, message):
     [
         (with_group(targets=["Linear", "Embedding"]), r"a quantized Embedding \(model.embed_tokens\)"),
         (with_group(targets=["nothing"]), "no torch.nn.Linear of LlamaForCausalLM"),
-        ({"ignore": []}, "lm_head.weight is float32; by the config it must be int8"),
         ({"ignore": ["lm_head", Q_PROJ]}, "q_proj.weight is int8; by the config it must be float32"),
         ({"config_groups": {"FP8_DYNAMIC": ["Linear"]}}, "q_proj.weight is int8; by the config it must be float8"),
     ],
@@ -346,7 +360,12 @@ def edit_tensors(folder, changes):
         (f"{Q_PROJ}.weight_scale", torch.full((128, 1), torch.nan), "it must be finite"),
         (f"{Q_PROJ}.weight_zero_point", torch.ones(128, 1).char(), "that layer has no weight_zero_point"),
         (f"{Q_PROJ}.bias", torch.ones(128), "that layer has no bias"),
-        ("model.layers.0.mlp.experts.3.up_proj.weight", torch.ones(2, 2).to(FP8), "quantized experts"),
+        (f"{Q_PROJ}.weight_scale", torch.ones(128, 1).int(), "weight_scale is int32; it must hold floats"),
+        (f"{Q_PROJ}.pre_quant_scale", torch.ones(128), "that layer has no pre_quant_scale"),
+        (f"{Q_PROJ}.input_scale", torch.ones(1), "that layer has no input_scale"),
+        ("lm_head.weight_scale", torch.ones(1), "that layer has no weight_scale"),
+        ("model.norm.weight", torch.ones(2), r"model.norm.weight has shape \[2\]; it must be \[128\]"),
+        ("model.embed_tokens.weight", torch.ones(WORDS, 128).char(), "embed_tokens.weight is int8"),
     ],
 )
 def test_wrong_tensors_are_named(saved, name, tensor, message):

@@ -10,14 +10,7 @@ import torch
 import bimetal
 from bimetal.tools.demo.model import load_model
 from bimetal.tools.demo.text import GETTYSBURG_ADDRESS, perplexity
-from tests.simulation import simulate_
-from tests.support import FP8
-
-SIMULATIONS = {
-    "int8": (torch.int8, "token", "token"),
-    "fp8": (FP8, "token", "token"),
-    "fp8_block": (FP8, "block", "group"),
-}
+from tests.simulation import SIMULATIONS, simulate_
 
 
 @pytest.fixture(scope="module")

@@ -5,16 +5,18 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.compiler import is_compiling
 
+from bimetal.nn.eight_bit import EightBitLayer
 from bimetal.nn.fusion.finder import Finder
 from bimetal.nn.fusion.joint import JOINED_PARTS, seeming_whole
 from bimetal.nn.fusion.reading import Reading
 from bimetal.nn.fusion.source import Edits, edited
+from bimetal.nn.fusion.steps import Gate, Projections
 from bimetal.nn.fusion.watch import Watch, unfused_class
 from bimetal.nn.linear import Linear
 
@@ -37,7 +39,7 @@ def fuse_(model: _Model) -> _Model:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is {type(model).__name__}; it must be a torch.nn.Module")
     layers = [child for module in model.modules() for child in module.children() if isinstance(child, Linear)]
-    if not layers:
+    if not any(isinstance(module, EightBitLayer) for module in model.modules() if module is not model):
         raise ValueError(
             f"model ({type(model).__name__}) holds no bimetal.nn.Linear; call bimetal.quantize_ on it first"
         )
@@ -57,10 +59,17 @@ def fusions(model: torch.nn.Module) -> list[str]:
     return [f"{name or 'model'}: {note}" for name, module in fused for note in module._notes()]
 
 
+def joined_layers(module: torch.nn.Module) -> list[Sequence[Linear]]:
+    """The groups of its children that `fuse_` would make one GEMM each. It is for a module on the meta device."""
+    steps = Finder(reading, ()).steps if (reading := Reading.of(module)) else []
+    return [step.layers for step in steps if isinstance(step, Projections | Gate)]
+
+
 def _fuse(module: torch.nn.Module, shared: Collection[str]) -> None:
     kind, fusion = unfused_class(module), None
     edits: Edits = ()
-    if reading := Reading.of(module):
+    has_values = not any(each.weight.is_meta for each in module.modules() if isinstance(each, Linear))
+    if has_values and (reading := Reading.of(module)):
         with torch.inference_mode(False), torch.no_grad():
             found = Finder(reading, shared)
         if edits := tuple(found.edits):

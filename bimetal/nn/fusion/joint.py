@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bimetal.formats import GROUP
 from bimetal.nn.fusion.watch import Watch
+from bimetal.nn.host_memory import return_freed_memory
 from bimetal.nn.linear import Linear
 
 JOINED_PARTS = ("weight", "weight_scale", "bias")
@@ -76,7 +77,7 @@ def join(layers: Sequence[Linear], watch: Watch) -> Linear:
     first = layers[0]
     scheme = dataclasses.replace(first.scheme, weights="block" if first.scheme.weights == "block" else "channel")
     joint = Linear(first.in_features, sum(layer.out_features for layer in layers), False, "meta", scheme=scheme)
-    joint.weight = _share([layer.weight for layer in layers], watch)
+    joint.weight = _share([layer.weight for layer in layers], watch)  # type: ignore[misc]
     if all(layer.scheme.weights != "tensor" for layer in layers):
         joint.weight_scale = _share([layer.weight_scale for layer in layers], watch)
     else:
@@ -86,4 +87,5 @@ def join(layers: Sequence[Linear], watch: Watch) -> Linear:
         biases = [like[0].new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
         joint.bias = torch.nn.Parameter(_share(biases, watch), requires_grad=False)
     joint.input_scale, joint.input_zero_point = first.input_scale, first.input_zero_point
+    return_freed_memory()
     return joint

@@ -1,4 +1,4 @@
-"""Tells a norm, an activation or a harmless decorator by what it does, whatever it is called and however written."""
+"""Tells a norm, an activation, a gate or a harmless decorator by what it does, however it is named or written."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bimetal.backends.cpu.activations import activate, rms_norm
+from bimetal.backends.cpu.activations import activate, gated, rms_norm
+from bimetal.formats import GATES
 from bimetal.nn.fusion.source import with_body
 
 
@@ -38,6 +39,16 @@ def activation_of(function: Callable[[Tensor], Any]) -> str | None:
     x = _rows(256)
     result = _tried(function, x.clone())
     return next((name for name in ("silu", "gelu") if _agree(result, activate(x, name), x.dtype)), None)
+
+
+def gate_of(function: Callable[[Tensor], Any]) -> tuple[str, bool] | None:
+    """Its name for the gated ops, and whether it takes gates and ups in turn."""
+    x = _rows(256).flatten(0, 1)
+    for is_interleaved, given in ((False, x), (True, torch.stack(x.chunk(2, -1), -1).flatten(1))):
+        result = _tried(function, given.clone())
+        if name := next((name for name in GATES if _agree(result, gated(x, name), x.dtype)), None):
+            return name, is_interleaved
+    return None
 
 
 def rms_norm_of(module: torch.nn.Module) -> tuple[str, float, float] | None:

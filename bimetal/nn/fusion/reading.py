@@ -63,9 +63,7 @@ class Reading(NamedTuple):
 
     def layer(self, call: Value | None) -> Linear | None:
         child = self.child(call)
-        return (
-            child if type(child) is Linear and call and takes_one_argument(call) and not child.weight.is_meta else None
-        )
+        return child if type(child) is Linear and call and takes_one_argument(call) else None
 
     def activation(self, call: Value) -> str | None:
         """Its name, if it is one that the gated ops have, on one argument and any constant keywords."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from bimetal.nn.eight_bit import result_dtype
 from bimetal.nn.linear import Linear
 from bimetal.nn.no_gradient import refusing_backward
 from bimetal.nn.quantized import Quantized
@@ -62,5 +63,5 @@ class Gate(_JointStep):
         if self.quantizes:
             q, scale = gated_gemm_quantize(*operands, activation=self.activation, fast_accum=fast)
             return Quantized(q, scale, None, x.dtype, x.source)
-        result = gated_gemm(*operands, activation=self.activation, out_dtype=x.dtype, fast_accum=fast)
+        result = gated_gemm(*operands, activation=self.activation, out_dtype=result_dtype(x), fast_accum=fast)
         return result if x.source is None else refusing_backward(result, x.source)

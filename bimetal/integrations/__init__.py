@@ -1,0 +1,1 @@
+"""Other libraries, running on bimetal. Each is imported only when it is asked for."""
