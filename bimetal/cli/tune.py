@@ -1,7 +1,6 @@
 """`bimetal tune`: times the candidate tiles on given shapes, and writes the winners as an overlay table."""
 
 import argparse
-import itertools
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,7 @@ from bimetal.tiles.config import MODES, Shape
 from bimetal.tools.bench.settings import TOKENS
 from bimetal.tools.output import number, say
 from bimetal.tools.timing.rig import Rig
-from bimetal.tools.tune.model_shapes import model_weights
+from bimetal.tools.tune.model_shapes import model_experts, model_weights
 from bimetal.tools.tune.table import TunedTable
 from bimetal.tools.tune.trials import Task, Trial, dump, run_moe_trials, run_trials
 
@@ -65,6 +64,9 @@ def run(arguments: argparse.Namespace) -> int:
     weights, tokens, least = _weights(arguments), sorted(set(arguments.tokens)), arguments.min_gain
     if least is not None and not least >= 0:
         raise ValueError(f"--min-gain is {least}; it must be a percentage of 0 or more")
+    sizes = dict.fromkeys(
+        arguments.moe + (model_experts(arguments.model, arguments.tp or 1) if arguments.model else [])
+    )
     rig = Rig.open()
     modes, table = rig.usable_modes(arguments.modes), TunedTable(arguments.output, rig.target)
     plan = {
@@ -74,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
         if (todo := [m for m in tokens if not table.has(Task(mode, Shape(m, n, k)))])
     }
     left, total = sum(map(len, plan.values())), len(modes) * len(weights) * len(tokens)
-    layers = list(itertools.product(modes, dict.fromkeys(arguments.moe)))
+    layers = [(mode, size) for mode in modes for size in sizes if size.can_have(rig.variant(mode))]
     tasks = [Task.of(*gemm) for mode, size in layers for m in tokens for gemm in size.gemms(m, rig.variant(mode))]
     left, total = left + sum(not table.has(task) for task in tasks), total + len(tasks)
     say(f"{rig.name}: {left} shapes to tune, and {total - left} already in {arguments.output}")

@@ -23,9 +23,12 @@ class MoeSize(NamedTuple):
     def __str__(self) -> str:
         return "x".join(map(str, self))
 
+    def can_have(self, variant: Variant) -> bool:
+        return variant.summation != "block" or self.inner % GROUP == 0
+
     def gemms(self, tokens: int, variant: Variant) -> list[tuple[Shape, Variant]]:
         """Those that `moe` launches, for weights of this variant and measured scales."""
-        if variant.summation == "block" and self.inner % GROUP:
+        if not self.can_have(variant):
             raise ValueError(f"I is {self.inner}; with block scales it must be a multiple of {GROUP}")
         up = dataclasses.replace(
             variant, gating="quantized" if variant.summation == "block" else "gated", grouping="gathered"

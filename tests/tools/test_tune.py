@@ -238,3 +238,13 @@ def test_a_moe_layer_gets_rows_for_both_its_gemms_and_no_dense_gemm_takes_them(r
     gemms = MoeSize(3, 2, 256, 128).gemms(7, rig.variant("fp8_block"))
     assert [select_tile(*gemm, rig.target).build.tile for gemm in gemms] == winners
     assert "cost model" in select_tile(gemms[1][0], rig.variant("fp8_block"), rig.target).reason
+
+
+def test_a_models_experts_are_tuned_in_the_modes_that_they_can_have(rig):
+    sizes = {"hidden_size": 128, "intermediate_size": 48, "num_attention_heads": 1, "num_key_value_heads": 1}
+    sizes |= {"num_hidden_layers": 1, "vocab_size": 8, "num_local_experts": 3, "num_experts_per_tok": 2}
+    Path("config.json").write_text(json.dumps({"model_type": "mixtral", **sizes}))
+    assert main(["tune", "--model", "config.json", "--tokens", "2", "--modes", "int8", "fp8_block"]) == 0
+    grouped = [row for row in read_table(OUTPUT).rows if row.schedule == "grouped"]
+    found = [(*row.modes, *(allowed.stop - 1 for allowed in row.ranges[:4])) for row in grouped]
+    assert found == [("int8", 4, 128, 48, 3), ("int8", 4, 96, 128, 3)]

@@ -64,5 +64,6 @@ def _measure_model(rig: Rig, settings: Settings, mode: str, size: MoeSize) -> It
 
 
 def measure_moe(rig: Rig, settings: Settings) -> Iterator[Record]:
-    for mode, size in progress(list(itertools.product(settings.modes, settings.moe_sizes or MOE_MODELS)), "moe"):
+    layers = itertools.product(settings.modes, settings.moe_sizes or MOE_MODELS)
+    for mode, size in progress([(mode, size) for mode, size in layers if size.can_have(rig.variant(mode))], "moe"):
         yield from _measure_model(rig, settings, mode, size)
