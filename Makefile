@@ -5,7 +5,7 @@ VENV ?= .venv
 SANITIZER ?= compute-sanitizer
 BIN := $(VENV)/bin
 
-.PHONY: demo test architectures test-aiter lint sanitize
+.PHONY: demo test architectures test-aiter test-vllm lint sanitize
 
 demo: $(VENV)/.has-models
 	$(BIN)/bimetal demo $(ARGS)
@@ -21,6 +21,10 @@ test-aiter: $(VENV)/.has-test
 
 architectures: $(VENV)/.has-test
 	$(BIN)/python -m tests.integrations.architectures $(ARGS)
+
+test-vllm: $(VENV)/.has-test
+	.ci/install-vllm $(BIN)/python
+	.build/vllm/bin/python -m pytest tests/integrations/vllm/engine $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check

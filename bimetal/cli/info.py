@@ -10,8 +10,9 @@ import torch
 import bimetal
 from bimetal.backends.jit.cache import cache_folder
 from bimetal.backends.jit.compiler import find_compiler
-from bimetal.backends.selector import require_gpu
+from bimetal.backends.selector import best_device, find_gpu, require_gpu
 from bimetal.backends.targets import AMD_NAMES
+from bimetal.integrations.vllm import decide
 from bimetal.tiles.tables import SHIPPED, tables_for
 from bimetal.tools.bench.results import installed_version
 
@@ -72,12 +73,20 @@ def _overlays() -> str:
     return "; ".join(found) or f"none found in {os.environ['BIMETAL_CONFIGS']}"
 
 
+def _vllm() -> str:
+    if (version := installed_version("vllm")) is None:
+        return "not installed"
+    verdict = decide(version, gpu.target.name if (gpu := find_gpu(best_device())) else "cpu")
+    return f"{version}; the plugin is {'on' if verdict.is_on else 'off'}: {verdict.reason}"
+
+
 def _lines() -> Iterator[tuple[str, str]]:
     yield "bimetal", bimetal.__version__
     yield "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     yield "torch", f"{torch.__version__}, built for {_torch_build()}"
     for package, extra in _EXTRAS.items():
         yield package, installed_version(package) or f"not installed: pip install 'bimetal[{extra}]'"
+    yield "vllm", _attempt(_vllm)
     yield from _devices()
     for vendor, target in (("NVIDIA", "sm_90a"), ("AMD", "gfx942")):
         yield f"{vendor} compiler", _attempt(lambda name: find_compiler(name).version, target)
