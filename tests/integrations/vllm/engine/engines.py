@@ -10,8 +10,8 @@ from unittest import mock
 
 import torch
 import vllm.compilation.backends
-import vllm.entrypoints.common.cli_args
 import vllm.entrypoints.llm
+import vllm.entrypoints.openai.chat_completion.protocol
 import vllm.model_executor.models.qwen3_moe
 import vllm.model_executor.models.transformers
 import vllm.v1.worker.cpu_worker
@@ -45,7 +45,7 @@ def forked(function, *arguments, **keywords):
 def engine(folder, **settings):
     usual = {"skip_tokenizer_init": True, "enforce_eager": True, "max_logprobs": VOCABULARY, "max_num_seqs": 2}
     usual |= {"max_model_len": 64, "max_num_batched_tokens": 64, "block_size": 32, "kv_cache_memory_bytes": 1 << 20}
-    usual |= {"enable_prefix_caching": False, "compilation_config": {"custom_ops": ["none"]}}
+    usual |= {"enable_prefix_caching": False}
     llm = vllm.LLM(str(folder), **usual | settings)
     try:
         yield llm

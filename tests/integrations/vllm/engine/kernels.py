@@ -6,9 +6,18 @@ import re
 import torch
 from vllm import _custom_ops
 from vllm.compilation.passes.utility import fix_functionalization
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsInt8
 from vllm.v1.attention.backends import cpu_attn
+from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker.workspace import init_workspace_manager
 
 _library = torch.library.Library("_C", "FRAGMENT")
+
+# As on a GPU, where the CPU's experts are never chosen, and each worker has a workspace.
+CPUExpertsInt8._supports_current_device = staticmethod(lambda: False)
+init_workspace_manager(torch.device("cpu"))
+# Only a warm-up samples at random, for which it would run a C++ compiler, and a kernel that the interpreter cannot.
+topk_topp_sampler.HAS_TRITON, topk_topp_sampler.compiled_random_sample = False, lambda logits: logits.argmax(-1)
 
 
 def replacing(module):

@@ -30,5 +30,6 @@ class StandIn(CpuPlatform):
         config.compilation_config.cudagraph_capture_sizes = config.compilation_config.compile_sizes = []
         config.kernel_config.enable_jit_warmup = False  # the interpreter compiles nothing
         config.compilation_config.inductor_compile_config["fallback_by_default"] = True  # and inductor no C++
-        passes = config.compilation_config.pass_config
-        passes.fuse_norm_quant = passes.fuse_act_quant = False  # they are made of compiled kernels
+        # These are made of compiled kernels.
+        config.compilation_config.custom_ops, passes = ["none"], config.compilation_config.pass_config
+        passes.fuse_norm_quant = passes.fuse_act_quant = False

@@ -9,7 +9,7 @@ from tests.integrations.vllm.engine import engines  # noqa: F401
 from tests.integrations.vllm.engine.conftest import ROOT
 
 
-def test_it_times_both_engines(tmp_path, monkeypatch, capsys):
+def test_it_times_both_engines(tmp_path, monkeypatch, capfd):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     serving = importlib.import_module("serving")
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1}
@@ -20,5 +20,5 @@ def test_it_times_both_engines(tmp_path, monkeypatch, capsys):
 
     start, *times = json.loads((tmp_path / "results.json").read_text())["results"]
     assert (start["layers_taken"], [row["case"] for row in times]) == (4, ["decode:2", "prefill:9"])
-    mean = capsys.readouterr().out.splitlines()[-1].strip("| ").split()[-1]
+    mean = capfd.readouterr().out.splitlines()[-1].strip("| ").split()[-1]
     assert float(mean) == pytest.approx(times[1]["stock"] / times[1]["ours"], abs=1e-3)

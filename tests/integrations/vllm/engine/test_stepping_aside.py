@@ -43,6 +43,7 @@ def _turned_on(monkeypatch):
     monkeypatch.setenv("BIMETAL_VLLM", "1")
     monkeypatch.setattr(TritonExperts, "_supports_current_device", staticmethod(lambda: True))
     monkeypatch.setattr(TritonExperts, "_supports_quant_scheme", staticmethod(lambda *_: True))
+    monkeypatch.setattr(TritonExperts, "apply", lambda *_, output, **__: output.zero_())  # only its choice is tested
 
 
 def changes_of_vllm():
