@@ -21,6 +21,7 @@ os.environ |= {
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
     "VLLM_CACHE_ROOT": str(SCRATCH / "cache"),
+    "VLLM_RPC_BASE_PATH": str(SCRATCH),  # it leaves its sockets behind
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
