@@ -14,7 +14,7 @@ from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 from bimetal.integrations.vllm import support
 from bimetal.integrations.vllm.experts import BimetalExperts
 from bimetal.integrations.vllm.linear import BimetalBlockLinearKernel
-from tests.integrations.vllm.engine import kernels  # noqa: F401
+from tests.integrations.vllm.engine import engines  # noqa: F401
 
 EXPERTS, WIDTH = 3, 128
 BLOCKS, GROUPS = keys.kFp8Static128BlockSym, keys.kFp8Dynamic128Sym
