@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bimetal.cli.options import moe_size, positive, weight_shape
 from bimetal.tiles.config import MODES
-from bimetal.tools.bench.moe_peers import MOE_PEERS
+from bimetal.tools.bench.moe.peers import MOE_PEERS
 from bimetal.tools.bench.peers import PEERS
 from bimetal.tools.bench.plot import check_can_plot, save_plot
 from bimetal.tools.bench.report import heading, section_report

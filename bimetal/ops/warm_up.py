@@ -15,7 +15,8 @@ from bimetal.backends.targets import Target
 from bimetal.formats import GROUP, Format, weight_format
 from bimetal.ops.core.op import all_kernels
 from bimetal.tiles.config import Variant
-from bimetal.tiles.reachable import reachable_builds
+from bimetal.tiles.groups import MoeSize
+from bimetal.tiles.selection import reachable_builds
 
 _Gemm = tuple[int, int, int, Variant, torch.dtype]  # N, K, the experts or 1, and the results' dtype
 
@@ -47,10 +48,9 @@ def warm_up_moe(
 ) -> None:
     """For `moe` with `[experts, 2 * inner, width]` as `up`. With blocks, the inputs' scales must be dynamic."""
     variant = Variant.of_operands(Format(dtype), Format(dtype, "block" if has_blocks else "token"), fast_accum)
-    up = replace(variant, gating="quantized" if has_blocks else "gated", grouping="gathered")
-    down = replace(variant, grouping="grouped")
+    (up, of_up), (down, of_down) = MoeSize(experts, 1, width, inner).gemms(1, variant)
     if gpu := find_gpu(device):
-        _load(gpu, (2 * inner, width, experts, up, torch.bfloat16), (width, inner, experts, down, out_dtype))
+        _load(gpu, (up.n, up.k, experts, of_up, torch.bfloat16), (down.n, down.k, experts, of_down, out_dtype))
 
 
 def _kernels(target: Target, n: int, k: int, batch: int, variant: Variant, out_dtype: torch.dtype) -> Iterator[Kernel]:

@@ -53,10 +53,10 @@ def _even_batches(shape: Shape) -> list[Shape]:
     return [Shape(max(round(rows + spread * quarter), 1), shape.n, shape.k, groups) for quarter in _QUARTERS]
 
 
-def short_enough(builds: Sequence[Loop], shape: Shape) -> list[Loop]:
+def short_enough(builds: Sequence[Loop], shape: Shape) -> tuple[Loop, ...]:
     """A grouped tile loads its whole height, of which the cost model counts only the group's own rows."""
     height = max(4 * _even_batches(shape)[-1].m - 1, min(build.tile.m for build in builds))
-    return [build for build in builds if build.tile.m <= height]
+    return tuple(build for build in builds if build.tile.m <= height)
 
 
 def grouped_microseconds(build: Loop, shape: Shape, split_k: int, costs: Costs) -> float:

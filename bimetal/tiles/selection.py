@@ -99,7 +99,7 @@ def _fastest(builds: Sequence[Loop], shape: Shape, costs: Costs) -> tuple[float,
 @functools.lru_cache(maxsize=1024)
 def _shortlist(n: int, k: int, batch: int, variant: Variant, target: Target, loop: str) -> tuple[Loop, ...]:
     builds, costs = list(candidate_builds(variant, target, loop)), costs_for(target.name, loop)
-    if len(builds) <= _SHORTLIST_LENGTH:
+    if len(builds) <= _SHORTLIST_LENGTH or variant.schedule == "grouped":  # the sampled counts are of dense GEMMs
         return tuple(builds)
     shapes = [Shape(m, n, k, batch) for m in _SAMPLE_TOKENS]
     times = {build: [_fastest([build], shape, costs)[0] for shape in shapes] for build in builds}
@@ -132,15 +132,21 @@ def select_tile(shape: Shape, variant: Variant, target: Target, config: TileConf
         if build.tile.loop == loop or not os.environ.get("BIMETAL_LOOP"):
             return fitted(build, f"the row at {row.place}")
 
-    shortlist: Sequence[Loop]
-    if variant.schedule == "grouped":  # these are few already
-        shortlist = short_enough(list(candidate_builds(variant, target, loop)), shape)
-    else:
-        shortlist = _shortlist(shape.n, shape.k, shape.batch, variant, target, loop)
+    shortlist = _shortlist(shape.n, shape.k, shape.batch, variant, target, loop)
+    if variant.schedule == "grouped":
+        shortlist = short_enough(shortlist, shape)
     microseconds, build, split_k = _fastest(shortlist, shape, costs_for(target.name, loop))
     place = candidate_builds(variant, target, loop)[build]
     reason = f"the cost model, which expects {microseconds:.1f} us on {target.processors} processors from {place}"
     return Choice(with_split(build, split_k), reason)
+
+
+def reachable_builds(n: int, k: int, batch: int, variant: Variant, target: Target) -> list[Loop]:
+    """All that `select_tile` can give one weight without a config, but for their splits of K, which share a kernel."""
+    rows = [row for table in tables_for(target.name) for row in table.rows]
+    rows = [row for row in rows if row.covers(Shape(row.ranges[0].start, n, k, batch), target)]
+    tuned = [build for _, build in _usable(rows, variant, target)]
+    return [*tuned, *_shortlist(n, k, batch, variant, target, default_loop(target))]
 
 
 def forget_tables() -> None:

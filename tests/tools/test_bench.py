@@ -17,7 +17,8 @@ from bimetal.cli import bench, main
 from bimetal.compat import aiter
 from bimetal.tiles.config import MODES
 from bimetal.tiles.groups import MoeSize
-from bimetal.tools.bench import grid, host, limit, moe, peers, sections
+from bimetal.tools.bench import grid, host, limit, peers, sections
+from bimetal.tools.bench.moe import section as moe
 from bimetal.tools.bench.plot import curves
 from bimetal.tools.bench.results import Results
 from bimetal.tools.bench.settings import Settings

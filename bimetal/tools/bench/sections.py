@@ -8,7 +8,7 @@ from bimetal.tools.bench.comparisons import measure_epilogue, measure_linear, me
 from bimetal.tools.bench.fused import measure_fused, measure_gated
 from bimetal.tools.bench.grid import measure_grid
 from bimetal.tools.bench.host import measure_host
-from bimetal.tools.bench.moe import measure_moe
+from bimetal.tools.bench.moe.section import measure_moe
 from bimetal.tools.bench.results import Results
 from bimetal.tools.bench.settings import Record, Settings
 from bimetal.tools.bench.streaming import measure_bandwidth, measure_quantize

@@ -9,7 +9,7 @@ from bimetal.ops.moe.layer import moe
 from bimetal.tiles.groups import MoeSize
 from bimetal.tiles.selection import select_tile
 from bimetal.tools.bench.grid import OURS, best_of_each_peer, time_read
-from bimetal.tools.bench.moe_peers import MOE_PEERS, Bind
+from bimetal.tools.bench.moe.peers import MOE_PEERS, Bind
 from bimetal.tools.bench.settings import MOE_MODELS, Record, Settings
 from bimetal.tools.output import progress
 from bimetal.tools.timing.contest import Call, Contest, describe, rest_for
