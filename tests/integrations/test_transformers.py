@@ -49,7 +49,7 @@ def assert_same_state(model, other):
 
 
 @pytest.mark.filterwarnings("ignore:.*leaves in float")
-@pytest.mark.parametrize(("index", "name"), enumerate(SAMPLE), ids=SAMPLE)
+@pytest.mark.parametrize(("index", "name"), list(enumerate(SAMPLE)), ids=SAMPLE)
 def test_an_architecture(index, name):
     architectures.check(tiny(name), list(SIMULATIONS)[index % 3])
 
