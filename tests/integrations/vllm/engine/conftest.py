@@ -6,9 +6,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import tomllib
-
-ROOT = Path(__file__).parents[4]
 SCRATCH = Path(tempfile.mkdtemp(prefix="bimetal-vllm-"))
 
 os.environ |= {
@@ -29,20 +26,15 @@ os.environ |= {
 }
 
 
-def _install_entry_points():
-    """This checkout's, as pip would write them, and the stand-in's. They hide those of an installed bimetal."""
-    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
-    groups["vllm.platform_plugins"] = {"stand_in": f"{__package__}.stand_in:name"}
-    (folder := SCRATCH / "bimetal-0.dist-info").mkdir()
-    (folder / "METADATA").write_text("Name: bimetal\nVersion: 0\n")
-    sections = (
-        f"[{group}]\n{name} = {target}\n" for group, points in groups.items() for name, target in points.items()
-    )
-    (folder / "entry_points.txt").write_text("".join(sections))
+def _install_stand_in():
+    """vLLM finds a platform only by an entry point. It finds our plugin by that of the installed bimetal."""
+    (folder := SCRATCH / "stand_in-0.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: stand_in\nVersion: 0\n")
+    (folder / "entry_points.txt").write_text(f"[vllm.platform_plugins]\nstand_in = {__package__}.stand_in:name\n")
     sys.path.insert(0, str(SCRATCH))
 
 
-_install_entry_points()
+_install_stand_in()
 
 
 def pytest_unconfigure():

@@ -6,11 +6,10 @@ import json
 import pytest
 
 from tests.integrations.vllm.engine import engines  # noqa: F401
-from tests.integrations.vllm.engine.conftest import ROOT
 
 
-def test_it_times_both_engines(tmp_path, monkeypatch, capfd):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+def test_it_times_both_engines(tmp_path, monkeypatch, capfd, pytestconfig):
+    monkeypatch.syspath_prepend(pytestconfig.rootpath / "benchmarks")
     serving = importlib.import_module("serving")
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1}
     monkeypatch.setitem(serving.MODELS, "llama", serving.MODELS["llama"] | sizes | {"num_hidden_layers": 1})
