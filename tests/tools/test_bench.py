@@ -17,12 +17,12 @@ from bimetal.cli import bench, main
 from bimetal.compat import aiter
 from bimetal.tiles.config import MODES
 from bimetal.tiles.groups import MoeSize
-from bimetal.tools.bench import grid, host, limit, peers, sections
+from bimetal.tools.bench import grid, host, peers, sections
 from bimetal.tools.bench.moe import section as moe
 from bimetal.tools.bench.plot import curves
 from bimetal.tools.bench.results import Results
 from bimetal.tools.bench.settings import Settings
-from bimetal.tools.timing import experts, operands
+from bimetal.tools.timing import experts, limit, operands
 from bimetal.tools.timing.contest import Contest
 from bimetal.tools.timing.rig import Rig
 from tests.cpu_rig import CpuRig, install_cpu_rig
@@ -192,12 +192,15 @@ def test_a_section_checks_and_times_every_case(rig, monkeypatch, section, count)
 def test_the_fused_ops_face_torch_compile_and_a_copy_and_name_an_absent_vllm(rig, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setitem(sys.modules, "vllm", None)
-    assert main(["bench", "--sections", "fused", "gated", "--tokens", "3", "--weights", "512x288"]) == 0
+    assert main(["bench", "--sections", "fused", "gated", "--tokens", "64", "--weights", "512x288"]) == 0
     sections = saved()["sections"]
-    assert (len(sections["fused"]), len(sections["gated"])) == (3 * 3 * 7, 4 * 2)
+    assert (len(sections["fused"]), len(sections["gated"])) == (3 * 3 * 7, 4 * 4)
     for row in sections["fused"] + sections["gated"]:
         assert row["us"]
-        assert "ModuleNotFoundError" in row["baseline_failure"] if "vLLM" in row["case"] else row["baseline_us"]
+        if "vLLM" in row["case"]:
+            assert "ModuleNotFoundError" in row["baseline_failure"]
+        else:  # on a CPU, torch has no GEMM with block scales
+            assert row["baseline_us"] or row["case"].startswith("fp8_block, gated_gemm_quantize beside torch")
 
 
 def test_a_moe_layer_faces_each_peers_best_settings_with_both_routings(rig, monkeypatch, capsys):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,11 +17,12 @@ from bimetal.formats import GROUP, Format
 from bimetal.tiles.config import QUANTIZING, Variant
 from bimetal.tools.bench.comparisons import comparison
 from bimetal.tools.bench.grid import bind_ours
+from bimetal.tools.bench.peers import PEERS
 from bimetal.tools.bench.settings import GATED_WEIGHTS, Record, Settings
 from bimetal.tools.bench.streaming import check_copied, quantize_in_torch
 from bimetal.tools.output import progress
 from bimetal.tools.timing import operands
-from bimetal.tools.timing.contest import Contest, rest_for
+from bimetal.tools.timing.contest import Call, Contest, rest_for
 from bimetal.tools.timing.operands import (
     Operand,
     cold_copies,
@@ -109,7 +111,8 @@ def _quantizer_records(rig: Rig, op: str, wanted: Format, m: int, cols: int, is_
         contest.enter(_COPY, lambda i: inputs[i - 1].copy_(inputs[i]), functools.partial(check_copied, x))
     times = contest.run()
     if _COPY in times:
-        times[_COPY] *= (x.nbytes * (1 if residual is None else 3) + m * cols) / (2 * x.nbytes)
+        written = m * cols + 4 * math.prod(wanted.scale_shape((m, cols)))
+        times[_COPY] *= (x.nbytes * (1 if residual is None else 3) + written) / (2 * x.nbytes)
     case = f"{op}, {dtype_name(wanted.dtype)} per {wanted.granularity}, M={m}"
     for peer in [*list(quantizers)[1:], *[_COPY] * is_cold]:
         yield comparison(contest.failed, times, _OURS, f"{case}, beside {peer}", f"{op}, beside {peer}", peer)
@@ -126,7 +129,31 @@ def measure_fused(rig: Rig, settings: Settings) -> Iterator[Record]:
         yield from _quantizer_records(rig, op, wanted, m, cols[op], is_cold=m == size)
 
 
-def _gated_records(rig: Rig, mode: str, a: Operand, weight: Operand, copies: list[Tensor]) -> Iterator[Record]:
+def _gated_in_torch(wanted: Format, product: Tensor, *scales: Tensor) -> tuple[Tensor, Tensor]:
+    """`torch._int_mm` applies no scales."""
+    return _in_torch(wanted, product if product.is_floating_point() else product * scales[0] * scales[1].T, None, None)
+
+
+def _gated_peers(mode: str, wanted: Format, a: Operand, weight: Operand, copies: list[Tensor]) -> dict[str, Call]:
+    """Neither has a gated GEMM, so each runs its plain one, and then its fused gate and quantizer."""
+    torch.compiler.reset()
+    compiled = torch.compile(_gated_in_torch, dynamic=False, fullgraph=True)
+    binds = dict(PEERS["torch"](mode.removesuffix("_fast"), weight, copies))
+    multiply = binds.get("scaled_mm_fast" if mode == "fp8_fast" else "scaled_mm", next(iter(binds.values())))(a)
+    by_column = a.scale.T.contiguous().T
+
+    def in_vllm(i: int) -> Any:
+        from vllm import _custom_ops as ops
+
+        product = ops.cutlass_scaled_mm(a.q, copies[i].T, by_column, weight.scale.T, torch.bfloat16)
+        return _in_vllm(wanted, product, None, None)
+
+    return {"torch.compile": lambda i: compiled(wanted, multiply(i), a.scale, weight.scale), "vLLM": in_vllm}
+
+
+def _gated_records(
+    rig: Rig, mode: str, a: Operand, weight: Operand, copies: list[Tensor], faces_peers: bool
+) -> Iterator[Record]:
     product = a.real @ weight.real.t()
     expected, fast = _gate(product), mode == "fp8_fast"
     wanted = Format(a.q.dtype, "group" if mode == "fp8_block" else "token")
@@ -140,8 +167,11 @@ def _gated_records(rig: Rig, mode: str, a: Operand, weight: Operand, copies: lis
     contest.enter("gated_gemm", functools.partial(gated, bimetal.gated_gemm), check)
     contest.enter("gemm and gated_quantize", lambda i: _in_bimetal(wanted, plain(i), None, None), check)
     contest.enter("gated_gemm_quantize", functools.partial(gated, bimetal.gated_gemm_quantize), check)
+    for name, call in (peers := _gated_peers(mode, wanted, a, weight, copies) if faces_peers else {}).items():
+        contest.enter(name, call, check)
     times, (m, n) = contest.run(rest=rest_for(len(a.q))), product.shape
-    for ours, baseline in (("gated_gemm", "gemm"), ("gated_gemm_quantize", "gemm and gated_quantize")):
+    for baseline in ("gemm", "gemm and gated_quantize", *peers):
+        ours = "gated_gemm" if baseline == "gemm" else "gated_gemm_quantize"
         group = f"{mode}, {ours} beside {baseline}"
         yield comparison(contest.failed, times, ours, f"{group}, {n}x{a.q.shape[1]}, M={m}", group, baseline)
 
@@ -157,4 +187,5 @@ def measure_gated(rig: Rig, settings: Settings) -> Iterator[Record]:
         weight = Operand(weight.q, weight.scale / k**0.5, weight.real / k**0.5)
         copies = cold_copies(weight.q)
         for m in settings.tokens:
-            yield from _gated_records(rig, mode, random_tokens(rig, mode, m, k), weight, copies)
+            faces_peers = "torch" in settings.peers and (n, k) == weights[0] and m in (1, 64, settings.square)
+            yield from _gated_records(rig, mode, random_tokens(rig, mode, m, k), weight, copies, faces_peers)

@@ -11,10 +11,10 @@ from torch import Tensor
 from bimetal.ops.gemm.dense import gemm
 from bimetal.tiles.config import Shape
 from bimetal.tiles.selection import select_tile
-from bimetal.tools.bench import limit
 from bimetal.tools.bench.peers import PEERS, Bind
 from bimetal.tools.bench.settings import LLAMA_8B, LLAMA_70B_SHARDS, Record, Settings
 from bimetal.tools.output import progress
+from bimetal.tools.timing import limit
 from bimetal.tools.timing.contest import Call, Contest, describe, rest_for
 from bimetal.tools.timing.operands import TOLERANCE, Operand, cold_copies, random_tokens, random_weight, relative_error
 from bimetal.tools.timing.rig import Rig
@@ -60,7 +60,6 @@ def best_of_each_peer(times: dict[str, float], mode: str) -> dict[str, float]:
 
 
 def _measure_weight(rig: Rig, settings: Settings, modes: Sequence[str], n: int, k: int) -> Iterator[Record]:
-    """`modes` take the same operands, so they share one contest."""
     data_mode = modes[0].removesuffix("_fast")
     weight = random_weight(rig, data_mode, n, k)
     copies = cold_copies(weight.q)
@@ -108,8 +107,5 @@ def _measure_weight(rig: Rig, settings: Settings, modes: Sequence[str], n: int, 
 def measure_grid(rig: Rig, settings: Settings) -> Iterator[Record]:
     weights = settings.weights or (*LLAMA_70B_SHARDS, *LLAMA_8B)
     rig.compile_for(settings.shapes(weights), map(rig.variant, settings.modes))
-    by_operands: dict[str, list[str]] = {}
-    for mode in settings.modes:
-        by_operands.setdefault(mode.removesuffix("_fast"), []).append(mode)
-    for modes, (n, k) in progress([(modes, weight) for modes in by_operands.values() for weight in weights], "gemm"):
+    for modes, (n, k) in progress(list(itertools.product(settings.modes_by_operands(), weights)), "gemm"):
         yield from _measure_weight(rig, settings, modes, n, k)

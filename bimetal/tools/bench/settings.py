@@ -6,6 +6,7 @@ from typing import Any
 
 from bimetal.tiles.config import Shape
 from bimetal.tiles.groups import MoeSize
+from bimetal.tools.output import grouped
 
 Record = dict[str, Any]  # one row of results, as it is saved
 Weight = tuple[int, int]  # N, K
@@ -32,6 +33,10 @@ class Settings:
     moe_sizes: Sequence[MoeSize] | None = None
     square: int = 4096  # M, N and K wherever a section has one fixed size
     stream_bytes: int = 256 << 20  # the size of an input whose bandwidth is measured
+
+    def modes_by_operands(self) -> list[list[str]]:
+        """Those that take the same operands share one contest."""
+        return list(grouped(self.modes, lambda mode: mode.removesuffix("_fast")).values())
 
     def shapes(self, weights: Sequence[Weight]) -> list[Shape]:
         return [Shape(m, n, k) for n, k in weights for m in self.tokens]
