@@ -4,7 +4,7 @@ from typing import Any
 
 
 def compile_options() -> dict[str, Any]:
-    """For `torch.compile(model, options=...)`: layers that share an input then share one quantizer launch."""
-    from bimetal.nn.merge_quantizers import MergeQuantizers  # inductor takes seconds to import
+    """For `torch.compile(model, options=...)`: layers then share a quantizer launch, and norms add residuals."""
+    from bimetal.nn.fusion.graph_pass import GraphPass  # inductor takes seconds to import
 
-    return {"post_grad_custom_pre_pass": MergeQuantizers()}
+    return {"post_grad_custom_pre_pass": GraphPass()}

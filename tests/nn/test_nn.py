@@ -135,6 +135,27 @@ def test_compile_options_merge_only_quantizers_of_one_value():
     assert [event.name for event in profile.events()].count("bimetal::quantize") == 4
 
 
+def test_compile_options_let_a_norm_add_only_into_a_result_that_nothing_else_needs():
+    layer, weight = bimetal.nn.Linear.from_float(torch.nn.Linear(64, 64).bfloat16()), torch.randn(64).bfloat16()
+
+    def run(x):
+        kept, read_first = layer(x * 2), x + layer(x * 4)
+        sums = [x + layer(x), layer(x / 2) + x, x + kept, x[0] + layer(x / 4), x.add(layer(x * 8), alpha=2), read_first]
+        first = bimetal.quantize(read_first)[0]
+        return kept, first, *(part for total in sums for part in (*bimetal.rms_norm_quantize(total, weight), total))
+
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, options=bimetal.compile_options())
+    with torch.no_grad():
+        given = (x := torch.randn(3, 64).bfloat16()).clone()
+        for actual, expected in zip(compiled(given), run(x), strict=True):
+            assert_same_bits(actual, expected)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+            compiled(given)
+    assert_same_bits(given, x)
+    norms = [event.input_shapes for event in profile.events() if event.name == "bimetal::rms_norm_quantize"]
+    assert [shapes.count([3, 64]) for shapes in norms] == [2, 2, 1, 1, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
