@@ -17,16 +17,20 @@ constexpr int kHeldRuns = BIMETAL_HELD_RUNS, kMaxThreads = BIMETAL_MAX_THREADS, 
 struct Batch {
   int first_col;
   float values[kHeldRuns][kRunLength];
+  u32 peaks[kHeldRuns];  // as bits, since NaN then beats every number, and so reaches the scale
 
   BIMETAL_INLINE int col(int run) const { return first_col + run * blockDim.x * kRunLength; }
   BIMETAL_INLINE void move(int batches) { first_col = col(batches * kHeldRuns); }
 
-  // As bits, since NaN then beats every number, and so reaches the scale.
-  BIMETAL_INLINE u32 peak(int run) const {
-    u32 bits = 0;
+  template <class Source>
+  BIMETAL_INLINE void fill(Source& source, bool is_repeat) {
+    source.compute(*this, is_repeat);
 #pragma unroll
-    for (float value : values[run]) bits = greater(bits, magnitude_bits(value));
-    return bits;
+    for (int run = 0; run < kHeldRuns; ++run) {
+      peaks[run] = 0;
+#pragma unroll
+      for (float value : values[run]) peaks[run] = greater(peaks[run], magnitude_bits(value));
+    }
   }
 };
 
@@ -74,8 +78,16 @@ class RowWriter {
     };
     if (args_.row_scale == RowScale::kToken) {
       find([scale = measured(row_peak_, row_, batch.first_col == 0)](int) { return scale; });
+    } else if (args_.row_scale == RowScale::kGroup && kHeldRuns == 2) {
+      // Even lanes find the first run's scale and odd ones the second's, which halves the work.
+      const bool is_odd = threadIdx.x % 2;
+      const u32 first = batch.peaks[0], second = batch.peaks[kHeldRuns - 1];
+      const u32 peak = greater(is_odd ? second : first, exchange_lanes(is_odd ? first : second, 1));
+      const float own = approximate_reciprocal(of_group<2>(peak, batch.col(is_odd) - is_odd * kRunLength));
+      const float other = bit_cast<float>(exchange_lanes(bit_cast<u32>(own), 1));
+      reciprocals[0] = is_odd ? other : own, reciprocals[kHeldRuns - 1] = is_odd ? own : other;
     } else if (args_.row_scale == RowScale::kGroup) {
-      find([&](int run) { return of_group(batch, run); });
+      find([&](int run) { return of_group<1>(batch.peaks[run], batch.col(run)); });
     } else {
       find([&](int run) { return given(batch.col(run)); });
     }
@@ -103,26 +115,19 @@ class RowWriter {
     return scale;
   }
 
-  BIMETAL_INLINE float of_group(const Batch& batch, int run) const {
-    u32 peak = batch.peak(run);
+  // Each kLanes of a group have agreed on a peak, and on the first of their columns.
+  template <int kLanes>
+  BIMETAL_INLINE float of_group(u32 peak, u32 col) const {
 #pragma unroll
-    for (int mask = 1; mask < kGroupCols / kRunLength; mask *= 2) peak = greater(peak, exchange_lanes(peak, mask));
-    const u32 col = batch.col(run);
+    for (int mask = kLanes; mask < kGroupCols / kRunLength; mask *= 2) peak = greater(peak, exchange_lanes(peak, mask));
     const i64 index = row_ * ceil_div(args_.cols, kGroupCols) + col / kGroupCols;
     return measured(peak, index, col % kGroupCols == 0 && col < u32(args_.cols));
   }
 
   BIMETAL_INLINE float given(int col) const {
     const Coefficients& from = args_.given_scale;
-    float scale = from.value;
-    if (from.data) {
-      const i64 offset = row_ * from.stride + lesser<u32>(col, args_.cols - 1) / kGroupCols * from.group_stride;
-      visit_float_type(from.dtype,
-                       [&](auto type) { scale = to_float(static_cast<const decltype(type)*>(from.data)[offset]); });
-    } else if (row_ == 0 && col == 0) {
-      *args_.scale = scale;
-    }
-    return scale;
+    if (!from.data && row_ == 0 && col == 0) *args_.scale = from.value;
+    return element_of(from, row_, lesser<u32>(col, args_.cols - 1) / kGroupCols);
   }
 
   const FusedArgs& args_;
@@ -149,9 +154,9 @@ BIMETAL_INLINE void quantize_from(const FusedArgs& args) {
   const bool is_by_token = args.row_scale == RowScale::kToken;
 #pragma unroll 1
   for (int done = 1;; ++done, batch.move(1)) {
-    source.compute(batch, false);
+    batch.fill(source, false);
 #pragma unroll
-    for (int run = 0; run < kHeldRuns; ++run) totals.peak = is_by_token ? greater(totals.peak, batch.peak(run)) : 0;
+    for (u32 peak : batch.peaks) totals.peak = greater(totals.peak, peak);
     if (done == batches) break;
   }
   float factor = 1;
@@ -170,7 +175,7 @@ BIMETAL_INLINE void quantize_from(const FusedArgs& args) {
     writer.write(batch);
     if (!rarely(--left > 0)) break;
     batch.move(-1);
-    source.compute(batch, true);
+    batch.fill(source, true);
   }
 }
 
