@@ -12,7 +12,7 @@ from typing import Any
 
 @functools.cache
 def _compiled(source: str) -> CodeType:
-    return compile(source, "<bimetal>", "exec")
+    return compile(source, "<string>", "exec")  # vLLM tries to read a file of any other name
 
 
 def generate(name: str, parameters: Iterable[inspect.Parameter], body: str, **scope: object) -> Any:
