@@ -87,6 +87,10 @@ def dtype_code(dtype: torch.dtype) -> int:
     return enum_value("DType", dtype_name(dtype))
 
 
+def set_indices(field: KernelArgs, tensor: torch.Tensor) -> None:
+    field.stride, field.choice_stride, field.is_wide = tensor.stride(0), tensor.stride(-1), tensor.itemsize == 8
+
+
 def set_divisor(field: KernelArgs, value: int) -> None:
     shift = 31 + (value - 1).bit_length()
     field.value, field.multiplier, field.shift = value, -(-(1 << shift) // value), shift

@@ -25,6 +25,7 @@ costs:
     spare_sms_per_slice: 4.5     # which clusters leave over
     spare_sms_in_fours: 12       # which clusters of 4 or 8 leave over
     overlap: 9.34                # exponent of the soft maximum of times that overlap
+  mma: {multiply_adds: 4400000, memory_bytes: 3460000}
 candidates:
   - tile: {loop: wgmma, m: 16, n: 32, k: 256, warps_m: 4, warps_n: 1, stages: 8, band: 4}
   - tile: {loop: wgmma, m: 16, n: 48, k: 256, warps_m: 4, warps_n: 1, stages: 6, band: 4}
@@ -70,11 +71,7 @@ candidates:
   - dtype: gated_gemm_quantize
     tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 4, warps_n: 2, stages: 4, cluster_m: 2, store_buffers: 1}
   - schedule: grouped
-    tile: {loop: wgmma, m: 16, n: 32, k: 256, warps_m: 4, warps_n: 1, stages: 8}
-  - schedule: grouped
-    tile: {loop: wgmma, m: 16, n: 64, k: 512, warps_m: 4, warps_n: 1, stages: 5}
-  - schedule: grouped
-    tile: {loop: wgmma, m: 16, n: 128, k: 256, warps_m: 4, warps_n: 2, stages: 6}
+    tile: {loop: wgmma, m: 16, n: 128, k: 256, warps_m: 4, warps_n: 2, stages: 5}
   - schedule: grouped
     tile: {loop: wgmma, m: 64, n: 128, k: 256, warps_m: 4, warps_n: 1, stages: 4, store_buffers: 2}
   - schedule: grouped
@@ -94,6 +91,11 @@ candidates:
   - schedule: grouped
     dtype: [int8, fp8_fast]
     tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 8, warps_n: 1, stages: 4, cluster_m: 2, store_buffers: 1, band: 4}
+  - schedule: grouped
+    dtype: [fp8, fp8_block]
+    tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 4, warps_n: 2, stages: 4, store_buffers: 1}
+  - schedule: grouped
+    tile: {loop: wgmma, m: 192, n: 128, k: 128, warps_m: 4, warps_n: 2, stages: 4, store_buffers: 1}
   - schedule: grouped
     dtype: gated_gemm_quantize
     tile: {loop: wgmma, m: 16, n: 256, k: 128, warps_m: 4, warps_n: 2, stages: 6}

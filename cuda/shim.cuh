@@ -22,6 +22,7 @@ BIMETAL_INLINE int lane_index() { return threadIdx.x % kWarpSize; }
 // Reading it from one lane tells the compiler that the whole warp branches alike on it.
 BIMETAL_INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpSize, 0); }
 BIMETAL_INLINE u32 exchange_lanes(u32 value, int lane_mask) { return __shfl_xor_sync(~0u, value, lane_mask); }
+BIMETAL_INLINE void sync_lanes() { __syncwarp(); }
 BIMETAL_INLINE u32 largest_in_warp(u32 value) { return __reduce_max_sync(~0u, value); }
 BIMETAL_INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
@@ -30,8 +31,11 @@ BIMETAL_INLINE void start_copy_to_shared(float* to, const float* from) {
 }
 
 // 16 bytes, to a shared address.
-BIMETAL_INLINE void start_chunk_to_shared(u32 to, const u8* from) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+BIMETAL_INLINE void start_chunk_to_shared(u32 to, const u8* from, bool is_wanted = true) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }" ::"r"(to),
+      "l"(from), "r"(int(is_wanted))
+      : "memory");
 }
 // Reads only `bytes`, and fills the rest with zeros.
 BIMETAL_INLINE void start_partial_chunk_to_shared(u32 to, const u8* from, int bytes) {
@@ -49,15 +53,21 @@ BIMETAL_INLINE u32 increment_in_block(u32* counter) { return atomicAdd_block(cou
 
 // Programmatic dependent launch. A kernel may start while the one before it runs, so it must not read or write
 // global memory before await_previous_kernel(), and every block must call that.
+constexpr bool kOverlapsLaunches = __CUDA_ARCH__ >= 900;
 BIMETAL_INLINE void allow_next_kernel() {
-  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
+  if constexpr (kOverlapsLaunches) asm volatile("griddepcontrol.launch_dependents;");
 }
 BIMETAL_INLINE void await_previous_kernel() {
-  if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (kOverlapsLaunches) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 // This alone may come before that wait, since L2 is coherent.
 BIMETAL_INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// For 128 bytes that nothing will read again: if the cache still has them, it need not write them to memory.
+BIMETAL_INLINE void discard_line(void* address) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
+}
 
 // Hides where a value came from, so that the compiler cannot merge this use with others.
 BIMETAL_INLINE void pin(i32& value) { asm volatile("" : "+r"(value)); }

@@ -135,12 +135,17 @@ def launch_quantizers(device):
 
 
 def launch_moe(device):
-    """With ids that name no expert, and enough slots for several blocks to sort. Whole runs, and then not."""
-    for tokens, width in ((600, 32), (3, 20)):
+    """With ids that name no expert, and enough slots for several blocks to sort. Whole runs, and then not.
+
+    Last, one token, which is not sorted.
+    """
+    for tokens, width in ((600, 64), (3, 20)):
         layer = random_layer(tokens, 2, 3, width, 16, torch.int8) | {"topk_ids": torch.randint(-40, 5, (tokens, 2))}
         layer["topk_ids"][0] = 1
         layer |= {"expert_map": torch.tensor([2, 0, 1, -1]), "weights_on_input": tokens == 3}
         assert_moe(bimetal.moe(**on(device, layer)).cpu(), layer)
+    layer = random_layer(1, 3, 3, 32, 16, torch.int8) | {"topk_ids": torch.tensor([[2, 3, -1]])}
+    assert_moe(bimetal.moe(**on(device, layer)).cpu(), layer)
 
 
 def launch_all(gpu, loop=None):

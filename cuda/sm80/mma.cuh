@@ -10,8 +10,10 @@ struct Copier {
   static_assert(kStages >= 2, "one stage is read while the others fill");
   static constexpr int kStepsAhead = kStages - 1;
 
-  BIMETAL_INLINE void start(u8* to, const u8* from) { start_chunk_to_shared(shared_address(to), from); }
-  BIMETAL_INLINE void start_partial(u8* to, const u8* from, int bytes) {
+  static BIMETAL_INLINE void start(u8* to, const u8* from, bool is_wanted) {
+    start_chunk_to_shared(shared_address(to), from, is_wanted);
+  }
+  static BIMETAL_INLINE void start_partial(u8* to, const u8* from, int bytes) {
     start_partial_chunk_to_shared(shared_address(to), from, bytes);
   }
 

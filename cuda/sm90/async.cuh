@@ -51,11 +51,7 @@ class Barrier {
                  : "memory");
   }
 
-  // The thread goes on, and the barrier does the waiting for its copies to shared memory. It must still arrive.
-  BIMETAL_INLINE void expect_own_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-  // The same with the arrival, for a thread that wrote nothing by any other way.
+  // The thread goes on, and arrives when its copies to shared memory have. This does not publish its ordinary stores.
   BIMETAL_INLINE void arrive_with_own_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }

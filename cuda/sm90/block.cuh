@@ -9,7 +9,7 @@
 namespace bimetal {
 
 constexpr int kTeams = BIMETAL_TEAMS;
-constexpr int kCoefficientSlots = BIMETAL_COEFFICIENT_SLOTS;  // one or two for each team
+constexpr int kCoefficientSlots = BIMETAL_COEFFICIENT_SLOTS;  // as many for each team
 constexpr int kStoreBuffers = BIMETAL_STORE_BUFFERS;  // per warp; with none, results leave straight from registers
 constexpr int kMulticast = kClusterM * kClusterN;
 // A slab is the 64 tokens that one wgmma multiplies, 16 for each warp of a warpgroup. A warpgroup has this many.
@@ -34,7 +34,7 @@ struct Layout {
 };
 
 using Results = ResultsOf<Layout>;
-constexpr int kWindows = 2, kStoreBufferBytes = 16 * Results::kPatchCols * 2;
+constexpr int kWindows = greater(kCoefficientSlots, 2), kStoreBufferBytes = 16 * Results::kPatchCols * 2;
 
 struct BlockMemory {
   // wgmma always reads 64 tokens. In a shorter tile it reads on into whatever follows, and those rows are dropped.

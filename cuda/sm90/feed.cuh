@@ -98,13 +98,14 @@ BIMETAL_INLINE void prefetch_maps(const GemmArgs& args, const TensorMap& tokens,
 // Keeps memory busy between the previous kernel's last load and this one's first. That kernel may still be writing
 // the weight, but asking L2 for it is safe even so, since L2 is coherent.
 BIMETAL_INLINE void prefetch_operands(const GemmArgs& args) {
-  if (Schedule::kReadsMemory) return prefetch_maps(args, args.a_maps.whole, args.b_maps.whole);
-  const Work work = Schedule::find(args, blockIdx.x / kMulticast, {}, cluster_member());
+  if (!Schedule::can_guess(args)) return prefetch_maps(args, args.a_maps.whole, args.b_maps.whole);
+  const u32 index = blockIdx.x / kMulticast;
+  const Work work = Schedule::find(args, index, Schedule::guess(args, index), cluster_member());
   const auto tokens = token_boxes(args, work);
   const auto weights = weight_boxes(args, work);
   if (tokens.is_empty() || weights.is_empty()) return;
   prefetch_maps(args, tokens.map, weights.map);
-  if (work.corner.row >= kTileM * kClusterM) return;
+  if (!kIsGrouped && work.corner.row >= kTileM * kClusterM) return;
   const int first = work.first_step * kTileK;
   const int end = lesser(first + lesser(work.steps, args.prefetch_steps) * kTileK, args.k);
 #pragma unroll 1
@@ -145,10 +146,14 @@ BIMETAL_INLINE void feed_operands(const GemmArgs& args, BlockMemory& shared) {
   allow_next_kernel();  // any earlier, its prefetch would only queue ahead of these loads
 }
 
+// Short tiles and gathered tokens cannot wait for a scale's copy. There a thread arrives twice: for those, and for
+// stores.
+constexpr int kScaleArrivals = kScaleThreads * (kIsGrouped ? 2 : 1);
+
 BIMETAL_INLINE void feed_scales(const GemmArgs& args, BlockMemory& shared, int warp) {
   int thread = warp * kWarpSize + lane_index();
   const auto publish = [](Barrier& filled) {
-    kIsGrouped ? filled.expect_own_copies() : await_copies_to_shared();  // short tiles and gathered tokens cannot wait
+    kIsGrouped ? filled.arrive_with_own_copies() : await_copies_to_shared();
     filled.arrive();
   };
   Ring<kStages>::Cursor stage;

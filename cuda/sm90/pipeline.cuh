@@ -32,8 +32,8 @@ class Pipeline {
                              (kTileWarps + (kHasZeroPoint ? kScaleWarps : 0)) * kMulticast);
       Barrier::publish_inits();
     } else if (warp_ == 1 && elect_one()) {
-      shared.coefficient_ring.init(kScaleThreads, kTileThreads);
-      if (kHasBlockScales) shared.window_ring.init(args.has_scale_maps ? 1 : kScaleThreads, kTileThreads);
+      shared.coefficient_ring.init(kScaleArrivals, kTileThreads);
+      if (kHasBlockScales) shared.window_ring.init(args.has_scale_maps ? 1 : kScaleArrivals, kTileThreads);
       if (kTeams > 1)
         for (Barrier& turn : shared.turns) turn.init(kTileWarps);
       if (kCanSplitK)

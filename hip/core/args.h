@@ -20,6 +20,14 @@ struct Coefficients {
   float value;
 };
 
+// The caller's int32 or int64 values, which may be anything.
+struct Indices {
+  const void* data;
+  i64 stride;
+  i64 choice_stride;
+  bool is_wide;
+};
+
 // For numbers below 2^31, x / value is x * multiplier >> shift. A real division takes a hundred cycles.
 struct Divisor {
   u32 value;

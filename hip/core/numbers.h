@@ -134,4 +134,15 @@ BIMETAL_INLINE float element_of(const Coefficients& from, i64 row, i64 group) {
   return value;
 }
 
+// It never branches, so that several can be in flight.
+template <class Word = i32>
+BIMETAL_INLINE i64 element_of(const Indices& from, i64 index, int choice = 0) {
+  const Word* words =
+      static_cast<const Word*>(from.data) + ((index * from.stride + choice * from.choice_stride) << from.is_wide);
+  const i32 low = words[0], last = words[from.is_wide];
+  return u64(from.is_wide ? last : low >> 31) << 32 | u32(low);
+}
+
+BIMETAL_INLINE bool is_below(i64 index, int count) { return u64(index) < u64(count); }
+
 }  // namespace bimetal

@@ -87,7 +87,9 @@ struct GemmArgs {
   u32* arrivals;        // one counter per tile, zero between launches
   float* group_scales;  // of an output that is quantized, [batch, m, n / 128]
   const Band* bands;    // if grouped
-  const i32* sources;   // if gathered
+  const i32* sources;   // if gathered. If null, `a` has one row
+  Indices choices;      // in place of `bands`: each row is a group, and names its matrix
+  i32 groups;
 };
 
 }  // namespace bimetal

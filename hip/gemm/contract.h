@@ -23,6 +23,9 @@ struct Contract {
   BIMETAL_GIVES(int, Schedule::count(a<const GemmArgs>()));  // the grid may have more blocks, or fewer
   using Entry = decltype(Schedule::look_up(a<const GemmArgs>(), /*index=*/0));  // all that it reads for one
   BIMETAL_GIVES(Work, Schedule::find(a<const GemmArgs>(), /*index=*/0, a<Entry>(), /*member of the cluster=*/0));
+  // Before that wait it may still be able to guess an entry, which is good for a prefetch.
+  BIMETAL_GIVES(bool, Schedule::can_guess(a<const GemmArgs>()));
+  BIMETAL_GIVES(Entry, Schedule::guess(a<const GemmArgs>(), /*index=*/0));
 
   // A Layout maps registers to the tile. It cuts a warp's share into kPatches of 16 rows by kPatchCols, and a thread
   // holds kValues of each. They come in runs of kRun that are adjacent in the output, taking turns among kRows rows.

@@ -7,14 +7,6 @@
 
 namespace bimetal {
 
-// The caller's int32 or int64 values, which may be anything.
-struct Indices {
-  const void* data;
-  i64 stride;
-  i64 choice_stride;
-  bool is_wide;
-};
-
 // What one grouped GEMM will read, and how it wants its groups cut.
 struct BandTable {
   Band* data;
@@ -51,7 +43,8 @@ struct RouteArgs {
 // A row of `out` is the sum of `terms` slots in a row.
 struct CombineArgs {
   const void* rows;
-  const i32* places;  // if null, a slot has its token's row
+  const i32* places;  // if null, a slot has its own row, given `choices`, and otherwise its token's
+  Indices choices;    // of one token
   Coefficients weights;
   void* out;
   i64 row_stride;
@@ -61,8 +54,9 @@ struct CombineArgs {
   Divisor top;
   Divisor pieces;  // of a row
   i32 terms;
+  i32 experts;
   i32 cols;
-  DType dtype;
+  bool discards_rows;  // they are scratch, in whole cache lines
 };
 
 }  // namespace bimetal

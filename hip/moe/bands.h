@@ -9,11 +9,6 @@ namespace bimetal {
 
 constexpr int kMaxThreads = 1024;
 
-BIMETAL_INLINE i64 read(const Indices& from, i64 index, int choice = 0) {
-  const i64 offset = index * from.stride + choice * from.choice_stride;
-  return from.is_wide ? static_cast<const i64*>(from.data)[offset] : static_cast<const i32*>(from.data)[offset];
-}
-
 // The sum, or else the greatest, of what the threads of a block have given so far.
 template <bool kAdds>
 class Scan {

@@ -6,41 +6,69 @@ using namespace bimetal;
 
 namespace {
 
-constexpr int kThreads = 128, kInFlight = kIsAligned ? 8 : 1;
+using Input = FloatType<DType::BIMETAL_INPUT_TYPE>;
+// A thread has kRuns of each of kTerms rows in flight.
+constexpr int kThreads = 128, kTerms = BIMETAL_TERMS, kRuns = BIMETAL_RUNS, kRunStep = kThreads * kRunLength;
 
-template <class T>
-BIMETAL_INLINE void sum_rows(const CombineArgs& args, u32 row, int col) {
-  using Run = typename Row<T>::Run;
-  float sums[kRunLength] = {};
-#pragma unroll 1
-  for (int first = 0; first < args.terms; first += kInFlight) {
-    int places[kInFlight];
-    float weights[kInFlight];
-    Run runs[kInFlight];
+// Each kind of load has a loop to itself, with no branch in it.
+BIMETAL_INLINE void add_terms(const CombineArgs& args, u32 token, int first, int end, int col,
+                              float (&sums)[kRuns][kRunLength]) {
+  const auto for_each_term = [&](auto visit) {
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const u32 slot = row * args.terms + lesser(first + i, args.terms - 1), token = slot / args.top;
-      places[i] = args.places ? args.places[slot] : token;
-      weights[i] = element_of(args.weights, token, slot % args.top);
-    }
+    for (int i = 0; i < kTerms; ++i) visit(i, lesser(first + i, end - 1));
+  };
+  int places[kTerms];
+  for_each_term([&](int i, int choice) { places[i] = args.choices.data ? choice : token; });
+  if (args.places) for_each_term([&](int i, int choice) { places[i] = args.places[token * args.top.value + choice]; });
+
+  bool counts[kTerms];
+  float weights[kTerms];
+  Row<Input> rows[kTerms];
+  Row<Input>::Run runs[kTerms][kRuns];
+  for_each_term([&](int i, int) {
+    counts[i] = first + i < end && places[i] >= 0, weights[i] = args.weights.value;
+    rows[i] = row_of<Input>(args.rows, places[i] * args.row_stride, args.col_stride, counts[i] ? args.cols : 0);
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const bool exists = first + i < args.terms && places[i] >= 0;
-      runs[i] = row_of<T>(args.rows, places[i] * args.row_stride, args.col_stride, exists ? args.cols : 0).load(col);
-      if (!exists) weights[i] = 0;  // it may be NaN
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight * kRunLength; ++i)
-      sums[i % kRunLength] += weights[i / kRunLength] * runs[i / kRunLength][i % kRunLength];
+    for (int run = 0; run < kRuns; ++run) runs[i][run] = rows[i].load(col + run * kRunStep);
+  });
+  if (args.weights.data) {
+    visit_float_type(args.weights.dtype, [&](auto type) {
+      const auto* own = static_cast<const decltype(type)*>(args.weights.data) + token * args.weights.stride;
+      for_each_term([&](int i, int choice) { weights[i] = to_float(own[choice * args.weights.group_stride]); });
+    });
   }
-  row_of<T>(args.out, row * args.out_row_stride, args.out_col_stride, args.cols).store(col, Run::rounding(sums));
+  if (args.choices.data)
+    for_each_term([&](int i, int choice) { counts[i] &= is_below(element_of(args.choices, 0, choice), args.experts); });
+
+  for_each_term([&](int i, int) {
+    if (!counts[i]) return;
+#pragma unroll
+    for (int j = 0; j < kRuns * kRunLength; ++j)
+      sums[j / kRunLength][j % kRunLength] += weights[i] * runs[i][j / kRunLength][j % kRunLength];
+  });
+  if (!kIsAligned || !args.discards_rows) return;
+  sync_lanes();  // a line's other readers are in this warp
+  if (col * sizeof(Input) % 128 == 0) {
+    for_each_term([&](int i, int) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run)
+        if (col + run * kRunStep < rows[i].cols) discard_line(rows[i].data + col + run * kRunStep);
+    });
+  }
 }
 
 }  // namespace
 
-extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kThreads, 1) combine(const CombineArgs args) {
+extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kThreads, 4) combine(const CombineArgs args) {
   allow_next_kernel();
-  const int col = (blockIdx.x % args.pieces * kThreads + threadIdx.x) * kRunLength;
+  const u32 row = blockIdx.x / args.pieces, slot = row * args.terms, token = slot / args.top;
+  const int first = slot % args.top, end = first + args.terms;
+  const int col = blockIdx.x % args.pieces * kRuns * kRunStep + threadIdx.x * kRunLength;
   await_previous_kernel();
-  visit_float_type(args.dtype, [&](auto type) { sum_rows<decltype(type)>(args, blockIdx.x / args.pieces, col); });
+  float sums[kRuns][kRunLength] = {};
+#pragma unroll 1
+  for (int choice = first; choice < end; choice += kTerms) add_terms(args, token, choice, end, col, sums);
+  const Row<Input> out = row_of<Input>(args.out, row * args.out_row_stride, args.out_col_stride, args.cols);
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) out.store(col + run * kRunStep, Row<Input>::Run::rounding(sums[run]));
 }

@@ -11,7 +11,7 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, 1) cut_groups(cons
   BandWriter bands(args.bands);
   for (int turn = 0; turn < args.groups; turn += blockDim.x) {
     const int group = turn + threadIdx.x;
-    const u32 end = group < args.groups ? lesser<i64>(greater<i64>(read(args.offsets, group), 0), args.rows) : 0;
+    const u32 end = group < args.groups ? lesser<i64>(greater<i64>(element_of(args.offsets, group), 0), args.rows) : 0;
     const u32 first = ends.give(end);
     bands.add(group, first, greater(end, first) - first);
   }

@@ -9,11 +9,23 @@ using namespace bimetal;
 
 namespace {
 
-// Or -1.
-BIMETAL_INLINE int expert_of(const RouteArgs& args, u32 slot) {
-  i64 id = read(args.ids, slot / args.top, slot % args.top);
-  if (args.has_map) id = u64(id) < u64(args.map_length) ? read(args.expert_map, id) : -1;
-  return u64(id) < u64(args.experts) ? id : -1;
+// Of slots that are a block's size apart, with the loads of all in flight together. One that has none gets -1.
+template <int kSlots>
+BIMETAL_INLINE Pack<int, kSlots> experts_of(const RouteArgs& args, u32 first) {
+  i64 ids[kSlots];
+#pragma unroll
+  for (int i = 0; i < kSlots; ++i) {
+    const u32 slot = lesser<u32>(first + i * blockDim.x, args.slots - 1);
+    ids[i] = element_of(args.ids, slot / args.top, slot % args.top);
+  }
+  if (args.has_map) {
+#pragma unroll
+    for (i64& id : ids) id = is_below(id, args.map_length) ? element_of(args.expert_map, id) : -1;
+  }
+  Pack<int, kSlots> experts;
+#pragma unroll
+  for (int i = 0; i < kSlots; ++i) experts.at[i] = is_below(ids[i], args.experts) ? ids[i] : -1;
+  return experts;
 }
 
 }  // namespace
@@ -30,13 +42,11 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, 1) route(const Rou
 
   constexpr int kInFlight = 8;
   for (int turn = threadIdx.x; turn < args.slots; turn += kInFlight * blockDim.x) {
-    int experts[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i)
-      experts[i] = expert_of(args, lesser<int>(turn + i * blockDim.x, args.slots - 1));
+    const auto experts = experts_of<kInFlight>(args, turn);
 #pragma unroll
     for (int i = 0, slot = turn; i < kInFlight; ++i, slot += blockDim.x)
-      if (slot < args.slots && experts[i] >= 0) increment_in_block((slot < first ? earlier : others) + experts[i]);
+      if (slot < args.slots && experts.at[i] >= 0)
+        increment_in_block((slot < first ? earlier : others) + experts.at[i]);
   }
   __syncthreads();
 
@@ -54,7 +64,8 @@ extern "C" __global__ void BIMETAL_LAUNCH_BOUNDS(kMaxThreads, 1) route(const Rou
   for (int turn = first; turn < end; turn += blockDim.x) {
     __syncthreads();
     if (const int slot = turn + threadIdx.x; slot < end) {
-      const int expert = expert_of(args, slot), place = expert < 0 ? -1 : int(increment_in_block(next_place + expert));
+      const int expert = experts_of<1>(args, slot).at[0];
+      const int place = expert < 0 ? -1 : int(increment_in_block(next_place + expert));
       args.places[slot] = places[threadIdx.x] = place;
       if (place >= 0) args.sources[place] = slot / args.slots_per_row;
     }

@@ -1,4 +1,4 @@
-"""The wgmma loop's cost model against the H100's timings, and the command that fits it."""
+"""The cost models against their timings, and the command that fits them."""
 
 import json
 import math
@@ -16,11 +16,12 @@ from bimetal.tiles.tables import costs_for
 from bimetal.tools.tune.fit import hold_out, read_races, regret
 
 SHIPPED = costs_for("sm_90a", "wgmma")
+TIMINGS = Path(__file__).parents[2] / "benchmarks/timings"
 
 
 @pytest.fixture(scope="module")
 def races():
-    return read_races(Path(__file__).parents[2] / "benchmarks/timings/h100.jsonl.xz")
+    return read_races(TIMINGS / "h100.jsonl.xz")
 
 
 @pytest.fixture
@@ -60,6 +61,13 @@ def test_the_tiles_that_calls_get_are_close_to_the_best(races):
         times = {sample.build.tile: sample.us for sample in race}
         ratios.append(times[select_tile(shape, build.variant, build.target).build.tile] / race[0].us)
     assert statistics.geometric_mean(ratios) < 1.022
+
+
+def test_the_mma_model_chooses_well_and_would_not_with_the_estimates_of_other_chips():
+    races, shipped = read_races(TIMINGS / "h200_mma.jsonl.xz"), costs_for("sm_90a", "mma")
+    assert max(regret(part, shipped) for part in hold_out(races)) < 0.015
+    estimates = vars(costs_for("gfx1100", "mma")) | {name: getattr(shipped, name) for name in RATES}
+    assert regret(races, Costs(**estimates)) > 0.025
 
 
 def write_dump(path, races, truth):

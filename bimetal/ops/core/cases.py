@@ -30,8 +30,9 @@ class Inputs:
             return self.integers(*shape, dtype=dtype)
         return (40 * torch.randn(shape, generator=self._random)).clamp(-240, 240).to(dtype).to(self.device)
 
-    def scale(self, *shape: int) -> Tensor:
-        return ((torch.rand(shape, generator=self._random) + 0.5) / 256).to(self.device)
+    def scale(self, *shape: int, about: float = 1 / 256) -> Tensor:
+        """A GPU's own arithmetic on an input would round otherwise than the CPU's."""
+        return ((torch.rand(shape, generator=self._random) + 0.5) * about).to(self.device)
 
     def problem(self, m: int, n: int, k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return self.operand(m, k, dtype=dtype), self.operand(n, k, dtype=dtype), self.scale(m, 1), self.scale(n)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bimetal.backends.gpu import Gpu
 from bimetal.backends.jit.kernels import load_kernel
-from bimetal.backends.kernel_args import KernelArgs, dtype_code, enum_value, set_divisor
+from bimetal.backends.kernel_args import KernelArgs, dtype_code, enum_value, set_divisor, set_indices
 from bimetal.formats import Format
 from bimetal.ops.core.checks import check_launch_size
 from bimetal.ops.core.launcher import Launcher
@@ -35,6 +35,8 @@ def _set_schedule(args: KernelArgs, build: Loop, shape: Shape) -> None:
     band = min(tile.band, rows)
     args.m, args.n, args.k = shape.m, shape.n // build.halves, shape.k
     args.work_count = batch * rows * cols * tile.split_k
+    args.prefetch_steps = build.prefetch_steps(shape)
+
     set_divisor(args.split_k, tile.split_k)
     set_divisor(args.batch_clusters, rows * cols)
     set_divisor(args.band_clusters, band * cols)
@@ -67,6 +69,9 @@ def gemm_launcher(problem: Problem, gpu: Gpu, operands: Operands, strides: dict[
         field.batch_stride, field.stride = found[:2]
         if name in COEFFICIENTS:
             field.group_stride, field.dtype = found[2], dtype_code(samples[name].dtype)
+    if operands.choices is not None:
+        set_indices(args.choices, operands.choices)
+        args.groups = shape.batch
     args.activation = enum_value("Activation", problem.activation or "none")
     args.out_dtype, args.out_is_aligned = dtype_code(problem.out_dtype), out_is_aligned
     args.has_bias, args.has_out_scale = operands.bias is not None, operands.out_scale is not None

@@ -46,7 +46,7 @@ def plan_gemm(operands: Operands, options: Options) -> Plan[Tensor]:
 
 def _is_given_number(operands: Operands, name: str) -> bool:
     value = getattr(operands, name)
-    return isinstance(value, Real) and value != Operands._field_defaults.get(name)
+    return name != "sources" and isinstance(value, Real) and value != Operands._field_defaults.get(name)
 
 
 def plan_converted(convert: Callable[[Operands], Operands], operands: Operands, options: Options) -> Plan[Tensor]:
@@ -107,7 +107,7 @@ def _repacked(names: list[str], operands: Operands) -> Operands:
         tensor = getattr(operands, name)
         padding = -tensor.shape[-1] % 16 if name in ("a", "b") else 0
         copy = tensor.new_empty((*tensor.shape[:-1], tensor.shape[-1] + padding))[..., : tensor.shape[-1]]
-        is_overwritten = name == "out" and operands.beta == 0 and operands.bands is None
+        is_overwritten = name == "out" and operands.beta == 0 and not operands.is_grouped
         copies[name] = copy if is_overwritten else copy.copy_(tensor)
     return operands._replace(**copies)
 

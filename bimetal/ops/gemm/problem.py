@@ -59,13 +59,18 @@ class Operands(NamedTuple):
     a_zero_point: Any = None
     alpha: float = 1.0
     beta: float = 0.0
-    # These two are ours, and so need no checks. With them `a` is a matrix, and `b` has a matrix for each group.
+    # The rest are ours, and so need no checks. With them `a` is a matrix, and `b` has a matrix for each group.
     bands: Tensor | None = None  # see bimetal/ops/moe/bands.py
-    sources: Tensor | None = None  # the row of `a` for each row of the output, which `a_scale` already follows
+    sources: Any = None  # the row of `a` for each row of the output, which `a_scale` already follows; or 0 for all
+    choices: Tensor | None = None  # on a GPU, in place of `bands`: `[1, rows]`, the matrix of each; `b` has as many
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.bands is not None or self.choices is not None
 
     @property
     def grouping(self) -> Grouping:
-        return "dense" if self.bands is None else "grouped" if self.sources is None else "gathered"
+        return "dense" if not self.is_grouped else "grouped" if self.sources is None else "gathered"
 
 
 COEFFICIENTS = ("a_scale", "b_scale", "bias", "a_zero_point", "out_scale")
@@ -139,13 +144,13 @@ def operand_formats(operands: Operands, shuffle_rows: int = 0) -> tuple[Format, 
     per_group = Format(a.dtype, "group").scale_shape(a.shape)
     fits_groups = isinstance(a_scale, Tensor) and a_scale.shape == per_group
     has_groups = fits_groups and per_group[-1] != 1  # one group has the shape of a scale per token, and b_scale decides
-    if operands.bands is None:
-        weight = weight_format(b, b_scale, has_groups, shuffle_rows)
-    else:
+    if operands.is_grouped:
         weight = experts_format(b, b_scale, has_groups)
+    else:
+        weight = weight_format(b, b_scale, has_groups, shuffle_rows)
     if has_groups and weight.granularity != "block":
         given = f" has shape {list(b_scale.shape)}" if isinstance(b_scale, Tensor) else " is a number"
-        blocks = list(Format(b.dtype, "block").scale_shape(b.shape[-2:] if operands.bands is None else b.shape))
+        blocks = list(Format(b.dtype, "block").scale_shape(b.shape if operands.is_grouped else b.shape[-2:]))
         raise refusal(ValueError, "b_scale", f"{given}; with ", "a_scale", f"'s 1x128 groups it must be {blocks}")
     if weight.granularity == "block" and not fits_groups:
         needed = f" must be a tensor of shape {list(per_group)}"
@@ -169,7 +174,7 @@ def _coefficient_sizes(operands: Operands, shape: Shape, has_blocks: bool) -> di
             per_channel |= dict.fromkeys([(count, n), (count, n, 1), (count, 1, n)], (count, n, 1))
             per_column |= dict.fromkeys([(count, n), (count, 1, n)], (count, n, 1))
             per_block[count, blocks, groups] = (count, blocks, groups)
-    if operands.bands is not None:
+    if operands.is_grouped:
         per_channel |= dict.fromkeys(per_expert_shapes(b), (batch, 1, 1))
     forms = {
         "a_scale": {(*tokens, groups): (a_batch, m, groups)} if has_blocks else per_token,
@@ -222,7 +227,8 @@ def describe(operands: Operands, options: Options) -> Problem:
     check_choice("activation", options.activation, GATES if options.gating else ACTIVATIONS)
 
     if operands.sources is not None:
-        operands = operands._replace(a=a[:1].expand(len(operands.sources), -1))  # as if it were gathered
+        rows = (operands.sources if operands.choices is None else operands.choices).numel()
+        operands = operands._replace(a=a[:1].expand(rows, -1))  # as if it were gathered
     out_shape, out = (gated_shape if options.gating else output_shape)(operands.a, b), operands.out
     batch = out_shape[0] if b.dim() == 3 else 1
     shape = Shape(math.prod(out_shape[b.dim() - 2 : -1]), b.shape[-2], a.shape[-1], batch)
@@ -237,7 +243,7 @@ def describe(operands: Operands, options: Options) -> Problem:
     sizes["a"] = (a.shape[0] if a.dim() == b.dim() == 3 else 1, shape.m, shape.k)
     sizes["b"] = (b.shape[0] if b.dim() == 3 else 1, shape.n, shape.k)
     sizes["out"] = (batch, shape.m, out_shape[-1])
-    if operands.bands is not None:  # it is a batch whose matrices share one output
+    if operands.is_grouped:  # it is a batch whose matrices share one output
         out_shape = out_shape[1:]
         sizes |= {"a": (1, len(a), shape.k), "out": (1, shape.m, out_shape[-1])}
 

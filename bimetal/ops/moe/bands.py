@@ -43,9 +43,5 @@ def choose_tile(operands: Operands, options: Options, share: float = 1) -> tuple
     return options._replace(config=tile), BandTable(tile.m * tile.cluster_m, tile.band, build.count_clusters(shape)[0])
 
 
-def set_indices(field: KernelArgs, tensor: Tensor) -> None:
-    field.stride, field.choice_stride, field.is_wide = tensor.stride(0), tensor.stride(-1), tensor.itemsize == 8
-
-
 def threads_for(items: int, gpu: Gpu) -> int:
     return min(round_up(items, gpu.target.warp_size), _MAX_THREADS)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bimetal.backends.kernel_args import dtype_name
 from bimetal.backends.targets import Target
-from bimetal.formats import GROUP, Format
+from bimetal.formats import FLOAT_TYPES, GROUP, Format
 from bimetal.ops.core.cases import STEP, Case, Inputs, check_cases, dequantized
 from bimetal.ops.gemm.cases import tile_case
 from bimetal.ops.gemm.gated import plan_gated_quantize, quantizing_options
@@ -32,14 +32,12 @@ def _tile(build: Loop, inputs: Inputs) -> list[Tensor]:
     a, b = inputs.operand(m, k, dtype=variant.dtype), inputs.operand(3, n, k, dtype=variant.dtype)
     weights = Format(variant.dtype, "block" if build.has_block_scales else "token")
     a_scale, b_scale = (
-        inputs.scale(*weights.for_inputs().scale_shape(a.shape)),
+        inputs.scale(*weights.for_inputs().scale_shape(a.shape), about=1 / 32 / k**0.5),
         inputs.scale(*weights.scale_shape(b.shape)),
     )
     sources = inputs.integers(m) % m if variant.grouping == "gathered" else None
     # The bias keeps gates and ups from 0, where a product magnifies their errors.
-    operands = Operands(
-        a, b, a_scale / k**0.5 * 8, b_scale, 3 + inputs.normal(3, n).tanh(), bands=offsets, sources=sources
-    )
+    operands = Operands(a, b, a_scale, b_scale, inputs.scale(3, n, about=4), bands=offsets, sources=sources)
     results = []
     for epilogue, split_k in itertools.product(build.epilogues, (1, 3)):
         config = dataclasses.replace(tile, split_k=min(split_k, build.max_split_k))
@@ -58,13 +56,22 @@ def _tile(build: Loop, inputs: Inputs) -> list[Tensor]:
     return results
 
 
-def _layer(weights: Format, width: int, inputs: Inputs) -> list[Tensor]:
-    """With ids that name no expert, and enough slots for several blocks to sort."""
+def _layer(weights: Format, width: int, kind: torch.dtype, inputs: Inputs) -> list[Tensor]:
+    """With ids that name no expert, and enough slots for several blocks to sort. Then one token, which is not sorted.
+
+    The bias makes the intermediate's values alike, so that rounding one of them the other way changes little.
+    """
     tokens, top, experts = 700, 2, 60
     up, down = (inputs.operand(5, *shape, dtype=weights.dtype) for shape in ((2 * GROUP, width), (width, GROUP)))
-    up_scale, down_scale = (inputs.scale(*weights.scale_shape(each.shape)) for each in (up, down))
-    x, ids = inputs.normal(tokens, width, dtype=torch.bfloat16), inputs.integers(tokens, top) % experts - 1
-    return [moe(x, up, up_scale, down, down_scale, ids, inputs.normal(tokens, top))]
+    up_scale, down_scale = (inputs.scale(*weights.scale_shape(each.shape), about=2**-11) for each in (up, down))
+    x, ids = inputs.normal(tokens, width, dtype=kind), inputs.integers(tokens, top) % experts - 1
+    shares, bias = inputs.scale(tokens, top, about=0.5), inputs.scale(5, 2 * GROUP, about=4)
+    is_routed = ((ids >= 0) & (ids < 5)).any(1)
+    each, first = (
+        moe(x[part], up, up_scale, down, down_scale, ids[part], shares[part], up_bias=bias)
+        for part in (slice(None), is_routed.nonzero()[0])
+    )
+    return [each[is_routed], each[~is_routed], first]
 
 
 @check_cases
@@ -74,5 +81,7 @@ def _cases(target: Target) -> Iterator[Case]:
             yield tile_case(build, _tile)
     for dtype in (torch.int8, *target.fp8_types):
         weights, width = (Format(dtype), 100) if dtype == torch.int8 else (Format(dtype, "block"), 256)
-        yield Case("moe", dtype_name(dtype), functools.partial(_layer, weights, width), STEP)
-    yield Case("moe", "whole runs", functools.partial(_layer, Format(torch.int8), 64), STEP)
+        yield Case("moe", dtype_name(dtype), functools.partial(_layer, weights, width, torch.bfloat16), STEP)
+    for kind, width in itertools.product(FLOAT_TYPES, (64, 20)):
+        run = functools.partial(_layer, Format(torch.int8), width, kind)
+        yield Case("moe", f"{dtype_name(kind)}, {width} wide", run, STEP)

@@ -10,6 +10,7 @@ from torch import Tensor
 from bimetal.backends.cpu import moe as cpu
 from bimetal.backends.gpu import Geometry
 from bimetal.backends.jit.kernels import Kernel, load_kernel
+from bimetal.backends.kernel_args import set_indices
 from bimetal.backends.selector import find_gpu
 from bimetal.formats import BYTE_TYPES
 from bimetal.ops.core.checks import check_tensor
@@ -21,7 +22,7 @@ from bimetal.ops.gemm.dense import config_text
 from bimetal.ops.gemm.plan import plan_gemm
 from bimetal.ops.gemm.problem import Operands, Options
 from bimetal.ops.gemm.shuffle import needing_layout
-from bimetal.ops.moe.bands import INDEX_TYPES, BandTable, choose_tile, set_indices, threads_for
+from bimetal.ops.moe.bands import INDEX_TYPES, BandTable, choose_tile, threads_for
 from bimetal.tiles.config import TileConfig
 
 _KERNEL = Kernel("moe/cut_groups", "CutGroupsArgs")

@@ -8,11 +8,11 @@ from torch import Tensor
 from bimetal.backends.cpu import moe as cpu
 from bimetal.backends.gpu import Geometry
 from bimetal.backends.jit.kernels import Kernel, load_kernel
-from bimetal.backends.kernel_args import set_divisor
+from bimetal.backends.kernel_args import set_divisor, set_indices
 from bimetal.backends.selector import find_gpu
 from bimetal.ops.core.launcher import Launcher
 from bimetal.ops.core.plans import Plan
-from bimetal.ops.moe.bands import BandTable, set_indices, threads_for
+from bimetal.ops.moe.bands import BandTable, threads_for
 from bimetal.tiles.rounding import ceil_div
 
 ROUTE_KERNEL = Kernel("moe/route", "RouteArgs")
@@ -21,11 +21,17 @@ _LEAST_BLOCK_SCALES = 2048  # another block must count every slot again, and so 
 
 
 class Routing(NamedTuple):
-    up_bands: Tensor
-    down_bands: Tensor
-    places: Tensor
-    sources: Tensor  # the row of the input for each place
+    up_bands: Tensor | None
+    down_bands: Tensor | None
+    places: Tensor | None
+    sources: Tensor | int  # the row of the input for each place
     sorted_scales: Tensor | None = None
+    choices: Tensor | None = None
+
+
+def leave_unsorted(ids: Tensor, _: object, scales: Tensor | None) -> Routing:
+    """A plan for one token, which needs no launch: each slot's place is its own."""
+    return Routing(None, None, None, 0, None if scales is None else scales.expand(ids.numel(), -1), ids)
 
 
 def plan_route(

@@ -22,8 +22,10 @@ Followers = dict[str, Callable[[int], None]]  # for an operand, what to call wit
 
 PROMOTION_K = 128  # how far an FP8 sum runs before it is moved to fp32
 MAX_SUM_REGISTERS = 192
-_PROCESSOR_REGISTERS = 65536
+PROCESSOR_REGISTERS = 65536
 _EPILOGUE_REGISTERS, _LOOP_REGISTERS = 72, 56  # what a thread needs besides its sums, at the peak of each
+# Of the weight: what memory can deliver in the gap between two kernels. Many tokens' loads would queue behind its end.
+_PREFETCH_BYTES, _PREFETCH_BYTES_BEFORE_MANY = 4 << 20, 3 << 20
 
 
 @dataclass(unsafe_hash=True)  # nothing changes once it is made
@@ -112,7 +114,7 @@ class Loop(ABC):
         fits_memory = 2 * (self.shared_bytes + reserved) <= self.target.shared_bytes + reserved
         in_loop = self.partial_sets * self.slab_registers + _LOOP_REGISTERS
         registers = (self.sum_registers + max(in_loop, _EPILOGUE_REGISTERS)) * self.register_headroom
-        return 2 if fits_memory and 2 * self.threads * registers <= _PROCESSOR_REGISTERS else 1
+        return 2 if fits_memory and 2 * self.threads * registers <= PROCESSOR_REGISTERS else 1
 
     def count_clusters(self, shape: Shape) -> tuple[int, int]:
         """Down and across one matrix of the output. If grouped, the most that any sizes of the groups could need."""
@@ -123,6 +125,12 @@ class Loop(ABC):
     def count_tiles(self, shape: Shape) -> int:
         """With those that only complete a cluster."""
         return (1 if self.is_grouped else shape.batch) * math.prod(self.count_clusters(shape)) * self.tile.multicast
+
+    def prefetch_steps(self, shape: Shape) -> int:
+        """Of its weight, that each block asks the cache for while the previous kernel ends."""
+        matrices = min(shape.batch, shape.m) if self.is_grouped else shape.batch
+        rows = min(matrices * shape.n * self.tile.split_k, self.target.processors * self.tile.n)
+        return round((_PREFETCH_BYTES if shape.m <= 64 else _PREFETCH_BYTES_BEFORE_MANY) / (rows * self.tile.k))
 
     def slice_length(self, shape: Shape, split_k: int) -> int:
         return ceil_div(shape.k, self.tile.k * split_k) * self.tile.k

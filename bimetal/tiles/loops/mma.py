@@ -8,7 +8,7 @@ from bimetal.backends.targets import KIB
 from bimetal.formats import GROUP
 from bimetal.tiles.config import Shape
 from bimetal.tiles.costs import Costs, overlapped
-from bimetal.tiles.loops.loop import PROMOTION_K, Loop, Rules
+from bimetal.tiles.loops.loop import PROCESSOR_REGISTERS, PROMOTION_K, Loop, Rules
 from bimetal.tiles.rounding import ceil_div, round_up
 
 LARGE_WEIGHT_BYTES, _LEAST_BUSY_SHARE = 16 << 20, 0.8
@@ -17,7 +17,10 @@ _SIMDS = 4  # in a CDNA compute unit, and in an RDNA workgroup processor
 
 
 def resident_blocks(build: Loop, registers: int) -> int:
-    """How many blocks one AMD processor can hold at once."""
+    """How many blocks one processor can hold at once."""
+    if build.target.vendor == "nvidia":
+        by_memory = (build.target.shared_bytes + KIB) // (build.shared_bytes + KIB)
+        return min(PROCESSOR_REGISTERS // (build.threads * registers), by_memory)
     if build.target.warp_size == 64:
         register_file, granule, most_waves, lds_bytes = 512, 8, 8, build.target.shared_bytes
     else:
@@ -88,11 +91,9 @@ class MmaLoop(Loop):
         tile, rows, processors = self.tile, min(self.tile.m, shape.m), self.target.processors
         blocks, loaded_k = self.count_tiles(shape) * split_k, self.slice_length(shape, split_k)
         k = round_up(loaded_k, tile.k * tile.in_flight)  # with the steps of zeros that fill the last lap
-        # On AMD, the blocks that share a processor wait for memory together. NVIDIA's stages hide that wait.
-        latency, resident = 0.0, 1
-        if self.target.vendor == "amd":
-            latency = costs.load_latency_us / (tile.k * tile.in_flight)
-            resident = resident_blocks(self, _MOST_REGISTERS)
+        # The blocks that share a processor wait for memory together.
+        steps_in_flight = tile.in_flight if self.target.vendor == "amd" else tile.stages - 1
+        latency, resident = costs.load_latency_us / (tile.k * steps_in_flight), resident_blocks(self, _MOST_REGISTERS)
         multiply = tile.m * tile.n / costs.multiply_adds
         promotion = costs.promotion_us + costs.weight_scale_us * (
             self.warp_n // self.scale_span * self.has_block_scales
@@ -110,7 +111,7 @@ class MmaLoop(Loop):
             per_k = overlapped(costs.load_overlap, sharing * (multiply + stalls), sharing * load + latency)
             k_loop = k * (per_k + costs.power_slowdown * multiply * count / processors)
             busy = overlapped(costs.memory_overlap, k_loop, memory * count / blocks)
-            return busy + exchange * (split_k > 1) + sharing * epilogue
+            return busy + exchange * (split_k > 1) + sharing**costs.epilogue_sharing * epilogue
 
         whole_waves, last = divmod(blocks - 1, resident * processors)
         return costs.launch_us + whole_waves * wave(resident * processors) + wave(last + 1)

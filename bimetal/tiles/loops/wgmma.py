@@ -12,8 +12,6 @@ from bimetal.tiles.loops.wgmma_cost import wgmma_microseconds
 from bimetal.tiles.rounding import round_up
 
 _LARGEST_CLUSTER = 8
-# Of the weight: what memory can deliver in the gap between two kernels. Many tokens' loads would queue behind its end.
-_PREFETCH_BYTES, _PREFETCH_BYTES_BEFORE_MANY = 4 << 20, 3 << 20
 
 
 class WgmmaLoop(Loop):
@@ -33,8 +31,9 @@ class WgmmaLoop(Loop):
         has_room = tile.stages * self.stage_bytes >= 4 * tile.m * tile.n + 64 * exchanged_cols * _LARGEST_CLUSTER
         self.max_split_k = _LARGEST_CLUSTER if tile.teams == 1 and tile.multicast == 1 and has_room else 1
 
-        # An expert's K can be too short to hide the load of its tile's coefficients, which then starts a tile sooner.
-        self.coefficient_slots = tile.teams * (2 if self.variant.grouping == "grouped" else 1)
+        # An expert's K can be too short to hide the load of its tile's coefficients, which then starts tiles sooner.
+        tiles_at_once = 1 if self.variant.grouping != "grouped" else 2 if tile.m > 32 or tile.teams > 1 else 4
+        self.coefficient_slots = tile.teams * tiles_at_once
         self.shared_bytes += (self.coefficient_slots - tile.teams) * (self.coefficient_bytes + 16)
 
         # Each change of window stalls the loop, and a short tile comes to one sooner.
@@ -48,7 +47,9 @@ class WgmmaLoop(Loop):
         tile, scale_row = self.tile, 4 * groups * self.has_block_scales
         alignment, barriers = max(8 * scale_row, SWIZZLE_BYTES), 16 * tile.stages + 192
         stores = self.consumer_warps * tile.store_buffers * 32 * self.patch_cols or (alignment if scale_row else 0)
-        return round_up(self.shared_bytes + stores + 2 * scale_row * (tile.m + 8) + barriers, alignment)
+        windows = max(self.coefficient_slots, 2)
+        scales = windows * scale_row * (tile.m + 8) + 32 * (windows - 2)
+        return round_up(self.shared_bytes + stores + scales + barriers, alignment)
 
     @staticmethod
     def runs_on(target: Target) -> bool:
@@ -87,16 +88,13 @@ class WgmmaLoop(Loop):
         return Geometry.line(blocks, self.threads, self.shared_bytes, tile.multicast * tile.split_k)
 
     def fill_args(self, args: KernelArgs, gpu: Gpu, shape: Shape, out_item: int, aligned_scales: bool) -> Followers:
-        tile, maps = self.tile, describe_matrices(args, self, shape, out_item)
+        maps = describe_matrices(args, self, shape, out_item)
         if self.has_block_scales and aligned_scales:
             maps |= describe_block_scales(args, self, shape)
         args.has_out_map, args.has_scale_maps = "out" in maps, "b_scale" in maps
         args.window_pitch, args.window_swizzle = self.window_groups, self.window_groups - 4
         if args.has_scale_maps and "a_scale" not in maps:
             args.window_pitch, args.window_swizzle = args.a_scale.stride, 0
-        weight_bytes_per_step = min(shape.batch * shape.n * tile.split_k, self.target.processors * tile.n) * tile.k
-        prefetch_bytes = _PREFETCH_BYTES if shape.m <= 64 else _PREFETCH_BYTES_BEFORE_MANY
-        args.prefetch_steps = round(prefetch_bytes / weight_bytes_per_step)
         return {name: follower(gpu, *described) for name, described in maps.items()}
 
     microseconds = wgmma_microseconds

@@ -87,6 +87,8 @@ BIMETAL_INLINE u32 increment_in_block(u32* counter) {
 BIMETAL_INLINE void allow_next_kernel() {}
 BIMETAL_INLINE void await_previous_kernel() {}
 BIMETAL_INLINE void prefetch_line(const void* /*address*/) {}
+BIMETAL_INLINE void discard_line(void* /*address*/) {}
+BIMETAL_INLINE void sync_lanes() {}
 
 // Hides where a value came from, so that the compiler cannot merge this use with others.
 template <class T>

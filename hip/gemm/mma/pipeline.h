@@ -4,10 +4,12 @@
 // A step is multiplied in pieces, each of them one patch of the warp's share by one pass along K. An architecture
 // supplies a Feed, which keeps the stages full:
 //   Feed(args, work, stages), fill_first_stage()
-//                              the start, around other work that can overlap the first loads
+//                              the start, around other work that can overlap the first loads. It awaits the previous
+//                              kernel
 //   for_each_step(visit)       the loop itself
 //   await(step)                returns when every warp may read the step's stage
-//   reads_before(piece)        how many pieces must be in registers before this one is multiplied
+//   reads_before(piece)        how many pieces must be in registers before this one is multiplied. Those past a step's
+//                              end are the next step's
 //   beside<piece>(step, multiply)
 //                              calls multiply(), with whatever copying should overlap it
 // a ScaleFeed{args, work}, whose refill(window, step) writes block scales for await(step) to publish;
@@ -87,13 +89,11 @@ class Pipeline {
 
   template <class Compute>
   BIMETAL_INLINE void for_each_tile(Compute compute) {
-    allow_next_kernel();
     if (Schedule::kReadsMemory) await_previous_kernel();
     const int count = Schedule::count(args_);
     if (Schedule::kReadsMemory && blockIdx.x >= u32(count)) return;  // the host launched for the most there could be
     const int index = block_in_cache_order(count);
     const Work work = Schedule::find(args_, index, Schedule::look_up(args_, index));
-    if (!Schedule::kReadsMemory) await_previous_kernel();
     Accumulators<Layout> accumulators;
     accumulators.warp = warp_index();
     compute(work, accumulators);
@@ -108,11 +108,17 @@ class Pipeline {
     WeightSums<kThreads> weight_sums;
     Promoter<Layout> promoter;
 
+    Fragments fragments;
+    if constexpr (kEarlyPieces > 0) {
+      feed.await(0);
+#pragma unroll
+      for (int piece = 0; piece < kEarlyPieces; ++piece)
+        read_piece(piece, shared_.stages[0], accumulators.warp, fragments);
+    }
     feed.for_each_step([&](u32 step) {
       const int first_group = refresh_scales(scale_feed, step);
-      feed.await(step);
+      if constexpr (kEarlyPieces == 0) feed.await(step);
       if constexpr (kHasZeroPoint) weight_sums.add<kTileK>(shared_.stages[step % kStages].weights, threadIdx.x);
-      Fragments fragments;
       multiply_from<0>(step, first_group, feed, fragments, promoter, accumulators);
     });
     if constexpr (kPromotes) promoter.finish(accumulators);
@@ -136,6 +142,7 @@ class Pipeline {
   // A pass holds its weights in registers and walks down the tokens, so promotion needs only one patch of partial sums.
   static constexpr int kPassK = kPromotes ? lesser(kTileK, kPromotionK) : Atom::kK, kPassAtoms = kPassK / Atom::kK;
   static constexpr int kPasses = kTileK / kPassK, kPieces = kPasses * Layout::kPatches;
+  static constexpr int kEarlyPieces = Feed<kPieces>::reads_before(kPieces - 1) - kPieces;  // read in the step before
 
   // A whole step's, but each has registers only from its read to its last use.
   struct Fragments {
@@ -199,11 +206,13 @@ class Pipeline {
   template <int kPiece>
   BIMETAL_INLINE void multiply_from(u32 step, int first_group, Feed<kPieces>& feed, Fragments& fragments,
                                     Promoter<Layout>& promoter, Accumulators<Layout>& accumulators) {
-    constexpr int kRead = kPiece == 0 ? 0 : Feed<kPieces>::reads_before(kPiece - 1);
+    constexpr int kRead = kPiece == 0 ? kEarlyPieces : Feed<kPieces>::reads_before(kPiece - 1);
     constexpr int kNeeded = Feed<kPieces>::reads_before(kPiece);
 #pragma unroll
-    for (int piece = kRead; piece < kNeeded; ++piece)
-      read_piece(piece, shared_.stages[step % kStages], accumulators.warp, fragments);
+    for (int piece = kRead; piece < kNeeded; ++piece) {
+      if (piece == kPieces) feed.await(step + 1);  // after the last step, what is read goes unused
+      read_piece(piece % kPieces, shared_.stages[(step + piece / kPieces) % kStages], accumulators.warp, fragments);
+    }
     feed.template beside<kPiece>(step, [&] { multiply_piece(kPiece, first_group, fragments, promoter, accumulators); });
     if constexpr (kPiece + 1 < kPieces)
       multiply_from<kPiece + 1>(step, first_group, feed, fragments, promoter, accumulators);

@@ -57,8 +57,9 @@ class OwnChunks {
   // How much of each chunk lies before the end of K.
   static BIMETAL_INLINE int bytes(int k, int k_end) { return lesser(greater(k_end - k - own_chunk() * 16, 0), 16); }
 
- private:
   static BIMETAL_INLINE int own_row(int i) { return threadIdx.x / kChunksPerRow + i * kRowsPerCopy; }
+
+ private:
   static BIMETAL_INLINE int own_chunk() {
     const u32 place = threadIdx.x % kChunksPerRow;
     return kCopiesInLaneOrder ? swizzled(own_row(0), place) % kTileK / 16 : place;
@@ -73,7 +74,7 @@ struct TokenChunks : OwnChunks<kTileM, 0> {
   BIMETAL_INLINE TokenChunks(const GemmArgs& args, const Work& work)
       : OwnChunks(args.a, work.batch, kGathers ? 0 : work.corner.row, [&](int row) {
           row = lesser(row, work.size.row - 1);
-          return kGathers ? args.sources[work.corner.row + row] : row;
+          return kGathers ? source_row(args, work, row) : row;
         }) {}
 };
 

@@ -12,6 +12,8 @@ struct DenseSchedule {
 
   struct Entry {};
   static BIMETAL_INLINE Entry look_up(const GemmArgs&, u32 /*index*/) { return {}; }
+  static BIMETAL_INLINE bool can_guess(const GemmArgs&) { return true; }
+  static BIMETAL_INLINE Entry guess(const GemmArgs&, u32 /*index*/) { return {}; }
 
   // Slices of K come first, then tiles down a band of rows, then across it. So the tiles that run together form a
   // compact patch, whose operands stay in the L2 cache.

@@ -22,4 +22,9 @@ struct Work {
   }
 };
 
+// The row of `a` for a row of a gathered tile.
+BIMETAL_INLINE int source_row(const GemmArgs& args, const Work& work, int row) {
+  return load_or_zero(args.sources + work.corner.row + row, args.sources != nullptr);
+}
+
 }  // namespace bimetal

@@ -8,6 +8,7 @@ import torch
 import bimetal
 from bimetal.ops.gemm import launch
 from bimetal.ops.moe import layer as chunking
+from bimetal.ops.moe import steps
 from bimetal.ops.moe.steps import Layer
 from bimetal.tiles.config import Variant
 from bimetal.tiles.groups import MoeSize
@@ -105,13 +106,27 @@ ROUTINGS = {
 }
 
 
+@pytest.mark.parametrize("tokens", [1, 13])
 @pytest.mark.parametrize("name", ROUTINGS)
-def test_any_routing(backend, name):
+def test_any_routing(backend, name, tokens):
     experts, change = ROUTINGS[name]
-    layer = random_layer(13, 3, experts, 16, 16, torch.int8)
+    layer = random_layer(tokens, 3, experts, 16, 16, torch.int8)
     layer["topk_ids"] = ids = change(layer["topk_ids"])
     layer["topk_weights"][(ids < 0) | (ids >= experts)] = torch.nan
     check(backend, layer)
+
+
+@pytest.mark.needs("gpu")
+def test_one_token_is_not_sorted(backend, dtype, monkeypatch):
+    """An id that names no expert is computed with the first, whose results here are NaN."""
+    monkeypatch.delattr(steps, "plan_route")
+    scales = "block" if dtype == FP8 else "channel"
+    layer = random_layer(1, 10, 10, 384, 128, dtype, scales) | {"down_bias": torch.randn(10, 384)}
+    layer["down_bias"][0] = torch.nan
+    layer["topk_ids"] = torch.tensor([[9, 2**32, 3, -1, 3, 10, 1, 4, 7, 2]]).repeat_interleave(2, 1)[:, ::2]
+    check(backend, layer)
+    one = random_layer(1, 1, 3, 64, 48, dtype) | {"up_input_scale": 0.02, "down_input_scale": torch.tensor([0.01])}
+    check(backend, one | {"weights_on_input": True})
 
 
 @pytest.mark.parametrize("kind", [torch.int32, torch.int64])
