@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from bimetal.backends.targets import nvidia_name
 
-# Where the plugin is on unless it is turned off, as in {"sm_90a"}: the chips on which benchmarks/serving.py has shown
-# that it is faster.
-DEFAULT_CHIPS: frozenset[str] = frozenset()
+# Where the plugin is on unless it is turned off: the chips on which benchmarks/serving.py has shown that it is faster.
+DEFAULT_CHIPS = frozenset({"sm_90a"})
 # The plugin reaches into vLLM, so each of these has been through its tests.
 KNOWN_RELEASES = ("0.26", "0.35", "0.36")
 

@@ -10,8 +10,7 @@ from bimetal.integrations import vllm as plugin
 
 
 @pytest.fixture(autouse=True)
-def _measured_on_hopper(monkeypatch):
-    monkeypatch.setattr(plugin, "DEFAULT_CHIPS", {"sm_90a"})
+def _with_any_plugin(monkeypatch):
     monkeypatch.delenv("VLLM_PLUGINS", raising=False)
 
 
