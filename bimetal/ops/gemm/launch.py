@@ -36,7 +36,6 @@ def _set_schedule(args: KernelArgs, build: Loop, shape: Shape) -> None:
     args.m, args.n, args.k = shape.m, shape.n // build.halves, shape.k
     args.work_count = batch * rows * cols * tile.split_k
     args.prefetch_steps = build.prefetch_steps(shape)
-
     set_divisor(args.split_k, tile.split_k)
     set_divisor(args.batch_clusters, rows * cols)
     set_divisor(args.band_clusters, band * cols)

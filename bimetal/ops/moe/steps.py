@@ -44,7 +44,7 @@ class Layer(NamedTuple):
 
     def up_operands(self, q: Tensor, routing: Routing) -> Operands:
         scale = routing.sorted_scales if self.up_input_scale is None else self.up_input_scale
-        groups = {"bands": routing.up_bands, "sources": routing.sources, "choices": routing.choices}
+        groups: dict[str, Any] = {"bands": routing.up_bands, "sources": routing.sources, "choices": routing.choices}
         return Operands(q, self.up, scale, self.up_scale, self.up_bias, **groups)
 
     def down_operands(self, q: Tensor, measured: Tensor, routing: Routing) -> Operands:

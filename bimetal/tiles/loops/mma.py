@@ -111,7 +111,7 @@ class MmaLoop(Loop):
             per_k = overlapped(costs.load_overlap, sharing * (multiply + stalls), sharing * load + latency)
             k_loop = k * (per_k + costs.power_slowdown * multiply * count / processors)
             busy = overlapped(costs.memory_overlap, k_loop, memory * count / blocks)
-            return busy + exchange * (split_k > 1) + sharing**costs.epilogue_sharing * epilogue
+            return busy + exchange * (split_k > 1) + math.pow(sharing, costs.epilogue_sharing) * epilogue
 
         whole_waves, last = divmod(blocks - 1, resident * processors)
         return costs.launch_us + whole_waves * wave(resident * processors) + wave(last + 1)
