@@ -22,8 +22,6 @@ candidates:
   - dtype: [fp8, fp8_block]
     tile: {loop: mma, m: 128, n: 128, k: 128, warps_m: 2, warps_n: 4, stages: 2}
   - dtype: [int8, fp8_fast]
-    tile: {loop: mma, m: 128, n: 128, k: 128, warps_m: 2, warps_n: 2, stages: 3}
-  - dtype: [int8, fp8_fast]
     tile: {loop: mma, m: 128, n: 256, k: 64, warps_m: 2, warps_n: 4, stages: 4}
   - dtype: gated_gemm_quantize
     tile: {loop: mma, m: 32, n: 256, k: 128, warps_m: 1, warps_n: 8, stages: 2}
@@ -34,11 +32,7 @@ candidates:
   - schedule: grouped
     tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 3}
   - schedule: grouped
-    dtype: [fp8, fp8_block]
     tile: {loop: mma, m: 128, n: 128, k: 128, warps_m: 2, warps_n: 4, stages: 2}
-  - schedule: grouped
-    dtype: [int8, fp8_fast]
-    tile: {loop: mma, m: 128, n: 128, k: 128, warps_m: 2, warps_n: 2, stages: 3}
   - schedule: grouped
     dtype: gated_gemm_quantize
     tile: {loop: mma, m: 32, n: 256, k: 128, warps_m: 1, warps_n: 8, stages: 2}

@@ -25,7 +25,7 @@ costs:
     spare_sms_per_slice: 4.5     # which clusters leave over
     spare_sms_in_fours: 12       # which clusters of 4 or 8 leave over
     overlap: 9.34                # exponent of the soft maximum of times that overlap
-  mma: {multiply_adds: 4400000, memory_bytes: 3460000}
+  mma: {multiply_adds: 4400000, load_bytes: 80000, memory_bytes: 3460000}
 candidates:
   - tile: {loop: wgmma, m: 16, n: 32, k: 256, warps_m: 4, warps_n: 1, stages: 8, band: 4}
   - tile: {loop: wgmma, m: 16, n: 48, k: 256, warps_m: 4, warps_n: 1, stages: 6, band: 4}
