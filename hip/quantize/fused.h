@@ -86,7 +86,7 @@ class RowWriter {
       const float own = approximate_reciprocal(of_group<2>(peak, batch.col(is_odd) - is_odd * kRunLength));
       const float other = bit_cast<float>(exchange_lanes(bit_cast<u32>(own), 1));
       reciprocals[0] = is_odd ? other : own, reciprocals[kHeldRuns - 1] = is_odd ? own : other;
-    } else if (args_.row_scale == RowScale::kGroup) {
+    } else if (args_.row_scale == RowScale::kGroup && kHeldRuns == 1) {  // more are held only for a token's scale
       find([&](int run) { return of_group<1>(batch.peaks[run], batch.col(run)); });
     } else {
       find([&](int run) { return given(batch.col(run)); });
