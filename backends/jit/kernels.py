@@ -5,9 +5,11 @@ import functools
 import logging
 from dataclasses import dataclass
 
+import torch
+
 from ..errors import BackendError
 from ..gpu import Gpu
-from ..kernel_args import KernelArgs, layout, layout_assertions
+from ..kernel_args import KernelArgs, dtype_name, enumerator, layout, layout_assertions
 from ..targets import Target
 from .bundle import chosen_bundle
 from .cache import cache_key
@@ -25,6 +27,12 @@ class Kernel:
     path: str
     args_struct: str
     macros: tuple[tuple[str, int | str], ...] = ()
+
+    @staticmethod
+    def for_input(path: str, args_struct: str, input_type: torch.dtype, **settings: int) -> "Kernel":
+        """With BIMETAL_INPUT_TYPE, and a macro for each setting."""
+        macros = [(name.upper(), int(value)) for name, value in settings.items()]
+        return Kernel(path, args_struct, (("INPUT_TYPE", enumerator(dtype_name(input_type))), *macros))
 
     @property
     def name(self) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 from bimetal.backends.cpu import moe as cpu
 from bimetal.backends.gpu import Geometry
 from bimetal.backends.jit.kernels import Kernel, load_kernel
-from bimetal.backends.kernel_args import dtype_code, dtype_name, enumerator, set_divisor, set_indices
+from bimetal.backends.kernel_args import dtype_code, set_divisor, set_indices
 from bimetal.backends.selector import find_gpu
 from bimetal.formats import FLOAT_TYPES
 from bimetal.ops.core.launcher import Launcher
@@ -25,8 +25,7 @@ class _Build(NamedTuple):
     is_aligned: bool = True
 
     def kernel(self, input_type: torch.dtype) -> Kernel:
-        macros = [(field.upper(), int(value)) for field, value in self._asdict().items()]
-        return Kernel("moe/combine", "CombineArgs", (("INPUT_TYPE", enumerator(dtype_name(input_type))), *macros))
+        return Kernel.for_input("moe/combine", "CombineArgs", input_type, **self._asdict())
 
 
 _FOR_FEW_ROWS, _FOR_MANY_ROWS, _GENERAL = _BUILDS = _Build(4, 1), _Build(2, 2), _Build(1, 1, is_aligned=False)

@@ -9,7 +9,7 @@ from torch import Tensor
 from bimetal.backends.cpu.numbers import LARGEST
 from bimetal.backends.gpu import Geometry, Gpu
 from bimetal.backends.jit.kernels import Kernel, load_kernel
-from bimetal.backends.kernel_args import dtype_code, dtype_name, enum_value, enumerator, set_divisor
+from bimetal.backends.kernel_args import dtype_code, enum_value, set_divisor
 from bimetal.backends.targets import Target
 from bimetal.formats import FLOAT_TYPES, Format, count_groups
 from bimetal.ops.core.checks import check_launch_size, merged_strides
@@ -28,8 +28,7 @@ class _Build(NamedTuple):
     is_aligned: bool = True  # if so, a block must hold its whole piece of a row
 
     def kernel(self, name: str, input_type: torch.dtype) -> Kernel:
-        macros = [(field.upper(), int(value)) for field, value in self._asdict().items()]
-        return Kernel(f"quantize/{name}", "FusedArgs", (("INPUT_TYPE", enumerator(dtype_name(input_type))), *macros))
+        return Kernel.for_input(f"quantize/{name}", "FusedArgs", input_type, **self._asdict())
 
 
 _GENERAL = _Build(1, 1024, 1, is_aligned=False)

@@ -107,14 +107,17 @@ class Loop(ABC):
             return ("activated", "general")
         return ("plain", "general") if self.is_grouped else ("plain", "activated", "general")
 
+    @property
+    def blocks_in_shared_memory(self) -> int:
+        reserved = KIB if self.target.vendor == "nvidia" else 0
+        return (self.target.shared_bytes + reserved) // (self.shared_bytes + reserved)
+
     @cached_property
     def blocks_per_processor(self) -> int:
         """Two where they fit. On Hopper the second is the next kernel's, which can then prefetch its weights."""
-        reserved = KIB if self.target.vendor == "nvidia" else 0
-        fits_memory = 2 * (self.shared_bytes + reserved) <= self.target.shared_bytes + reserved
         in_loop = self.partial_sets * self.slab_registers + _LOOP_REGISTERS
         registers = (self.sum_registers + max(in_loop, _EPILOGUE_REGISTERS)) * self.register_headroom
-        return 2 if fits_memory and 2 * self.threads * registers <= PROCESSOR_REGISTERS else 1
+        return 2 if self.blocks_in_shared_memory >= 2 and 2 * self.threads * registers <= PROCESSOR_REGISTERS else 1
 
     def count_clusters(self, shape: Shape) -> tuple[int, int]:
         """Down and across one matrix of the output. If grouped, the most that any sizes of the groups could need."""

@@ -19,8 +19,7 @@ _SIMDS = 4  # in a CDNA compute unit, and in an RDNA workgroup processor
 def resident_blocks(build: Loop, registers: int) -> int:
     """How many blocks one processor can hold at once."""
     if build.target.vendor == "nvidia":
-        by_memory = (build.target.shared_bytes + KIB) // (build.shared_bytes + KIB)
-        return min(PROCESSOR_REGISTERS // (build.threads * registers), by_memory)
+        return min(PROCESSOR_REGISTERS // (build.threads * registers), build.blocks_in_shared_memory)
     if build.target.warp_size == 64:
         register_file, granule, most_waves, lds_bytes = 512, 8, 8, build.target.shared_bytes
     else:
