@@ -5,11 +5,14 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from bimetal.backends.torch_internals import is_any_autocast_enabled
 from bimetal.checkpoints.takeover import take_over_save_pretrained
 from bimetal.formats import FLOAT_TYPES
+from bimetal.nn.fusion.derived import Derived
+from bimetal.nn.fusion.recoding import Recoding, gains_by_recoding
 from bimetal.nn.layouts import Layout, current_tensors
 from bimetal.nn.scheme import Scheme
 from bimetal.ops.core.checks import check_dtype, check_flag, check_tensor
@@ -29,11 +32,14 @@ class EightBitLayer(torch.nn.Module):
     # A layer in an older pickle has neither of its own.
     fast_accum = False  # as for `gemm`
     float_dtype: torch.dtype | None = None  # of the layer whose place it took, if any
+    recodes = False  # see fusion/recoding.py
+    _recoding: Recoding | None = None
 
     def __init__(self, scheme: Scheme | str, fast_accum: bool) -> None:
         torch.nn.Module.__init__(self)  # not torch.nn.Linear's, which makes a float weight
         check_flag("fast_accum", fast_accum)
         self.scheme, self.fast_accum = Scheme.of(scheme), fast_accum
+        self.derived = Derived()
         take_over_save_pretrained()
 
     @classmethod
@@ -73,6 +79,23 @@ class EightBitLayer(torch.nn.Module):
         is_static = self.scheme.inputs == "static"
         self.register_buffer(name, torch.ones(1, dtype=torch.float32, device=device) if is_static else None)
 
+    def recode_(self) -> None:
+        """Now, and whenever it is moved, loaded or copied, if it is then on a GPU where that gains anything."""
+        self.recodes, self._recoding = True, None
+        if all(gains_by_recoding(self._parameters.get(name)) for name in self._weight_names):
+            self._recoding = Recoding(self, self._weight_names)
+
+    def recoded(self) -> Recoding | None:
+        if self._recoding is None or self._recoding.watch.has_same_members():
+            return self._recoding
+        if not is_compiling():
+            self._recoding = None  # it would keep the old weights alive
+        return None
+
+    def _recode_again(self) -> None:
+        if self.recodes:
+            self.recode_()
+
     def __setattr__(self, name: str, value: Any) -> None:
         is_weight = name in self._weight_names and isinstance(value, Tensor)
         super().__setattr__(name, _frozen(value) if is_weight else value)
@@ -81,14 +104,20 @@ class EightBitLayer(torch.nn.Module):
         """torch cannot unpickle an FP8 tensor, so a weight travels as bytes."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         weights = {name: getattr(self, name).view(torch.int8) for name in self._weight_names}
-        return state | {"_parameters": self._parameters | weights}
+        return state | {"_parameters": self._parameters | weights, "_recoding": None, "derived": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state | {"derived": Derived()})  # type: ignore[no-untyped-call]
         for name in self._weight_names:
             weight = self._buffers.pop(name, self._parameters.get(name))  # 0.1.0 held it as a buffer
             setattr(self, name, weight.view(self.scheme.dtype))  # type: ignore[union-attr]
+        self._recode_again()
         take_over_save_pretrained()
+
+    def _replicate_for_data_parallel(self) -> Any:
+        replica = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
+        replica._recoding = None
+        return replica
 
     def _apply(self: _Layer, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Layer:
         """`half()`, `to(dtype)` and the like all come through here. Weights and scales follow only their device."""
@@ -107,6 +136,7 @@ class EightBitLayer(torch.nn.Module):
         super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
         for name in self._parameters.keys() & self._weight_names:  # some moves make new parameters
             setattr(self, name, self._parameters[name])
+        self._recode_again()
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -122,10 +152,12 @@ class EightBitLayer(torch.nn.Module):
         rest[-1].extend(prefix + fault for fault in faults)
         if not faults:
             super()._load_from_state_dict(state_dict, prefix, *rest)
+            self._recode_again()
 
     def extra_repr(self) -> str:
         scheme = self.scheme
         flags = ", asymmetric" * scheme.asymmetric + ", fast_accum" * bool(self.fast_accum)
+        flags += ", recoded" * bool(self.recoded())
         return f"{one_of([scheme.dtype])}, weights={scheme.weights}, inputs={scheme.inputs}{flags}"
 
 

@@ -89,21 +89,22 @@ class Experts(EightBitLayer):
         x = check_tensor("hidden_states", hidden_states, FLOAT_TYPES)
         if "parametrizations" in self._modules:  # as peft's adapters for experts are
             raise ValueError("8-bit experts have a parametrization; to have one they must be floats (experts=False)")
+        held: Any = self.recoded() or self
         result = calling(
             _NAMES,
             moe,
             x.to(result_dtype(x)),
-            self.gate_up_proj,
-            self.gate_up_proj_scale,
-            self.down_proj,
-            self.down_proj_scale,
+            held.gate_up_proj,
+            held.gate_up_proj_scale,
+            held.down_proj,
+            held.down_proj_scale,
             top_k_index,
             top_k_weights,
             activation=self.activation,
             up_bias=self.gate_up_proj_bias,
             down_bias=self.down_proj_bias,
-            up_input_scale=self.gate_up_proj_input_scale,
-            down_input_scale=self.down_proj_input_scale,
+            up_input_scale=held.gate_up_proj_input_scale,
+            down_input_scale=held.down_proj_input_scale,
             fast_accum=self.fast_accum,
         ).to(x.dtype)  # as transformers' experts do, under autocast too
         for source in (needing_gradient(x), needing_gradient(top_k_weights)):

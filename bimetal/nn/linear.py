@@ -83,7 +83,7 @@ class Linear(EightBitLayer, torch.nn.Linear):
         return self.multiply(x, self.fast_accum)
 
     def multiply(self, x: Tensor | Quantized, fast_accum: bool) -> Tensor:
-        (weight, scale, bias), scheme = self.operands(), self.scheme
+        (weight, scale, bias), scheme = self.multiplied(), self.scheme
         if not isinstance(x, Quantized):
             self._check_input(x, weight)
         dtype = result_dtype(x)
@@ -94,7 +94,8 @@ class Linear(EightBitLayer, torch.nn.Linear):
                 x.q, weight, x.scale, scale, bias, out_dtype=dtype, a_zero_point=zero_point, fast_accum=fast_accum
             )
         else:
-            source, input_scale = needing_gradient(x), self.input_scale if scheme.inputs == "static" else None
+            source = needing_gradient(x)
+            input_scale = (self.recoded() or self).input_scale if scheme.inputs == "static" else None
             result = linear(x, weight, scale, bias, input_scale=input_scale, fast_accum=fast_accum)
         return result if source is None else refusing_backward(result, source)
 
@@ -105,17 +106,23 @@ class Linear(EightBitLayer, torch.nn.Linear):
         except KeyError:  # a wrapper has moved one
             return self.weight, self.weight_scale, self.bias
 
+    def multiplied(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The same, as the ops are given them."""
+        if recoding := self.recoded():
+            return recoding.weight, recoding.weight_scale, self.bias
+        return self.operands()
+
     def quantized(self, x: Tensor | Quantized) -> Quantized:
         if isinstance(x, Quantized):
             return x
-        self._check_input(x, self.operands()[0])
-        scheme, scale, zero_point = self.scheme, self.input_scale, self.input_zero_point
+        self._check_input(x, weight := self.multiplied()[0])
+        scheme, scale, zero_point = self.scheme, (self.recoded() or self).input_scale, self.input_zero_point
         if scale is not None and zero_point is not None:
             q = quantize_with_zero_point(x, scale, zero_point)
         elif scheme.asymmetric:
             q, scale, zero_point = quantize_asymmetric(x)
         else:
-            q, scale = quantize(x, scheme.dtype, scheme.inputs if scale is None else "tensor", scale)
+            q, scale = quantize(x, weight.dtype, scheme.inputs if scale is None else "tensor", scale)
         return Quantized(q, scale, zero_point, x.dtype, needing_gradient(x))
 
     def _check_input(self, x: Tensor, weight: Tensor) -> None:

@@ -66,7 +66,7 @@ def _loops(codes: Mapping[Loop, MachineCode]) -> str:
     legend = (
         "Others: other instructions than matrix ones, for 2^20 multiply-adds. KiB: of weights that a block keeps in\n"
         "flight. Lag: matrix instructions between one and its promotion. Store: bytes of fp16 results a lane.\n"
-        "Write-backs: of L2, in split-K's code."
+        "Write-backs: of L2, in split-K's code. Where both are listed, a fused e4m3fn layer runs e4m3fnuz."
     )
     return f"{legend}\n\n{table(header, rows, text_columns=4)}"
 

@@ -13,6 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -549,6 +550,20 @@ def test_different_static_scales_stay_apart_also_when_they_come_later():
         model.mixer.a.input_scale.fill_(0.005)
         model.mlp.w3.weight_scale.mul_(3)
     assert_agree(written, twin)
+
+
+def assert_a_graph_follows_a_load(scheme):
+    """Like a CUDA graph, one from make_fx holds the memory that its ops were given."""
+    fused, other = (twins(with_scheme(Block(), scheme), None)[0] for _ in range(2))
+    graph = make_fx(lambda x: fused(x))(tokens(fused))
+    assert "gated_gemm" in graph.code
+    fused.load_state_dict({name: 2 * each if "scale" in name else each for name, each in other.state_dict().items()})
+    assert_same_bits(graph(tokens(fused)), fused(tokens(fused)))
+
+
+@pytest.mark.parametrize("scheme", [Scheme(torch.int8), Scheme(FP8, "tensor", "static")], ids=str)
+def test_a_captured_graph_follows_a_load(scheme):
+    assert_a_graph_follows_a_load(scheme)
 
 
 def test_blocks_that_do_not_line_up_stay_apart():

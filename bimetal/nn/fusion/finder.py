@@ -121,10 +121,16 @@ class Finder:
     def _watch(self, places: Iterable[Place]) -> None:
         for place in places:
             self.watch.member(*place)
-            for part in ("input_scale", "input_zero_point") if isinstance(place.member, Linear) else ():
-                if (fixed := getattr(place.member, part)) is not None:
-                    self.watch.member(place.member, part)
-                    self.watch.value(fixed)
+            if isinstance(place.member, Linear):
+                self._watch_input_format(place.member)
+
+    def _watch_input_format(self, layer: Linear) -> None:
+        if layer.recoded():
+            self.watch.condition(layer.recoded)
+        for part in ("input_scale", "input_zero_point"):
+            if (fixed := getattr(layer, part)) is not None:
+                self.watch.member(layer, part)
+                self.watch.value(fixed)
 
     def _add_step(self, step: Callable[..., Any], note: str) -> str:
         """Returns the text of a call of it."""

@@ -39,10 +39,12 @@ def fuse_(model: _Model) -> _Model:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is {type(model).__name__}; it must be a torch.nn.Module")
     layers = [child for module in model.modules() for child in module.children() if isinstance(child, Linear)]
-    if not any(isinstance(module, EightBitLayer) for module in model.modules() if module is not model):
+    if all(layer is model for layer in _layers_of(model)):
         raise ValueError(
             f"model ({type(model).__name__}) holds no bimetal.nn.Linear; call bimetal.quantize_ on it first"
         )
+    for layer in _layers_of(model):  # first, since a norm quantizes to the dtype that its layers multiply
+        layer.recode_()
     holders = collections.Counter(layer.weight.data_ptr() for layer in layers)
     for module in model.modules():
         if any(isinstance(each, Linear) for each in module.modules()) and not isinstance(module, Linear):
@@ -65,6 +67,10 @@ def joined_layers(module: torch.nn.Module) -> list[Sequence[Linear]]:
     return [step.layers for step in steps if isinstance(step, Projections | Gate)]
 
 
+def _layers_of(module: torch.nn.Module) -> list[EightBitLayer]:
+    return [each for each in module.modules() if isinstance(each, EightBitLayer)]
+
+
 def _fuse(module: torch.nn.Module, shared: Collection[str]) -> None:
     kind, fusion = unfused_class(module), None
     edits: Edits = ()
@@ -84,6 +90,9 @@ def _fuse(module: torch.nn.Module, shared: Collection[str]) -> None:
 
 def _fuse_again(module: Any, _incompatible_keys: object = None) -> None:
     """Pickles name this function."""
+    for layer in _layers_of(module):
+        if not layer.recoded():
+            layer.recode_()
     _fuse(module, module._shared_layers)
 
 

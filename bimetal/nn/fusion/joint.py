@@ -74,18 +74,26 @@ def seeming_whole(part: Tensor) -> Tensor:
 def join(layers: Sequence[Linear], watch: Watch) -> Linear:
     for layer, part in itertools.product(layers, JOINED_PARTS):
         watch.member(layer, part)
-    first = layers[0]
+    first, is_recoded = layers[0], bool(layers[0].recoded())
     scheme = dataclasses.replace(first.scheme, weights="block" if first.scheme.weights == "block" else "channel")
     joint = Linear(first.in_features, sum(layer.out_features for layer in layers), False, "meta", scheme=scheme)
+    joint.derived = first.derived.of_joint
     joint.weight = _share([layer.weight for layer in layers], watch)  # type: ignore[misc]
     if all(layer.scheme.weights != "tensor" for layer in layers):
         joint.weight_scale = _share([layer.weight_scale for layer in layers], watch)
     else:
         scales = [watch.value(layer.weight_scale).view(-1, 1).expand(layer.out_features, 1) for layer in layers]
-        joint.weight_scale = torch.cat(scales)
+        joint.weight_scale = joint.derived.keep("scales by channel", torch.cat(scales))
     if like := [layer.bias for layer in layers if layer.bias is not None]:
-        biases = [like[0].new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
+        biases = [
+            layer.derived.keep("bias", like[0].new_zeros(layer.out_features)) if layer.bias is None else layer.bias
+            for layer in layers
+        ]
         joint.bias = torch.nn.Parameter(_share(biases, watch), requires_grad=False)
     joint.input_scale, joint.input_zero_point = first.input_scale, first.input_zero_point
+    if is_recoded:
+        for layer in (*layers, joint):  # the others' weights have moved
+            layer.recode_()
+            watch.value(layer.weight_scale)
     return_freed_memory()
     return joint

@@ -16,7 +16,7 @@ from bimetal.ops.quantize.fused import rms_norm_quantize
 class QuantizingNorm:
     def __init__(self, norm: torch.nn.Module, weight: str, eps: float, offset: float, layer: Linear) -> None:
         self.norm, self.weight, self.eps, self.offset = norm, getattr(norm, weight), eps, offset
-        self.dtype, self.scale = layer.scheme.dtype, layer.input_scale
+        self.dtype, self.scale = layer.multiplied()[0].dtype, (layer.recoded() or layer).input_scale
         self.granularity = "group" if layer.scheme.inputs == "group" else "token"
 
     def __call__(self, x: Tensor) -> Tensor | Quantized:
@@ -58,7 +58,7 @@ class Gate(_JointStep):
         self.activation, self.quantizes = activation, quantizes
 
     def __call__(self, x: Tensor | Quantized) -> Tensor | Quantized:
-        x, (weight, scale, bias) = self.joint.quantized(x), self.joint.operands()
+        x, (weight, scale, bias) = self.joint.quantized(x), self.joint.multiplied()
         operands, fast = (x.q, weight, x.scale, scale, bias), self.is_fast()
         if self.quantizes:
             q, scale = gated_gemm_quantize(*operands, activation=self.activation, fast_accum=fast)

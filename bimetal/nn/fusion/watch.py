@@ -28,6 +28,7 @@ class Watch:
         self._modules: list[tuple[torch.nn.Module, type[torch.nn.Module], object, HookTest]] = []
         self._views: list[tuple[Tensor, Tensor, int]] = []
         self._versions: list[tuple[Tensor, int]] = []
+        self._conditions: list[Callable[[], object]] = []
 
     def member(self, owner: torch.nn.Module, name: str, is_hooked: HookTest = has_hooks) -> None:
         """That it is not replaced; and if it is a module, that it gains no hook and keeps its forward."""
@@ -44,6 +45,9 @@ class Watch:
         self._versions.append((tensor, version_of(tensor)))
         return tensor
 
+    def condition(self, is_met: Callable[[], object]) -> None:
+        self._conditions.append(is_met)
+
     def holds(self) -> bool:
         for module, kind, forward, is_hooked in self._modules:
             if is_hooked(module) or kind.forward is not forward or "forward" in module.__dict__:
@@ -53,6 +57,9 @@ class Watch:
     def has_same_members(self) -> bool:
         for members, name, member in self._members:
             if members.get(name) is not member:
+                return False
+        for is_met in self._conditions:
+            if not is_met():
                 return False
         if is_compiling():  # a trace can see neither addresses nor versions
             return True
