@@ -4,6 +4,7 @@ import functools
 import math
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import CellType, CodeType
 from typing import Any, TypeVar
@@ -129,6 +130,11 @@ def callers(is_traced: bool) -> Iterator[tuple[CodeType, Callable[[str], type]]]
     while frame is not None:
         yield frame.f_code, type_of
         frame = frame.parent if is_traced else frame.f_back
+
+
+def are_tensors_unread() -> bool:
+    """From a file in its legacy format, `torch.load` reads their values only after every `__setstate__` has run."""
+    return any(frame.f_code.co_name == "_legacy_load" for frame, _ in traceback.walk_stack(None))
 
 
 def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from bimetal.backends.torch_internals import is_any_autocast_enabled
+from bimetal.backends.torch_internals import are_tensors_unread, is_any_autocast_enabled
 from bimetal.checkpoints.takeover import take_over_save_pretrained
 from bimetal.formats import FLOAT_TYPES
 from bimetal.nn.fusion.derived import Derived
@@ -93,7 +93,7 @@ class EightBitLayer(torch.nn.Module):
         return None
 
     def _recode_again(self) -> None:
-        if self.recodes:
+        if self.recodes and not are_tensors_unread():
             self.recode_()
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -439,8 +439,8 @@ def test_a_fusion_returns_when_a_hook_goes(monkeypatch):
     assert fused(tokens(fused)).isfinite().all()
 
 
-def reloaded(model):
-    torch.save(model, file := io.BytesIO())
+def reloaded(model, is_zip=True):
+    torch.save(model, file := io.BytesIO(), _use_new_zipfile_serialization=is_zip)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
@@ -466,6 +466,17 @@ def test_it_stays_fused(scheme, step):
     assert bimetal.fusions(fused) == ALL_OF_A_BLOCK
     assert held_bytes(fused) <= held_bytes(plain) + 4 * 128
     assert_agree(fused, plain, 0.02)
+
+
+def assert_the_legacy_format_loses_nothing(scheme):
+    fused, plain = twins(Block(), scheme)
+    opened = reloaded(fused, is_zip=False)
+    assert_same_bits(opened(tokens(plain)), plain(tokens(plain)))
+    assert_same_bits(bimetal.fuse_(opened)(tokens(fused)), fused(tokens(fused)))
+
+
+def test_torchs_legacy_format_opens_whole_and_unfused():
+    assert_the_legacy_format_loses_nothing("int8")
 
 
 @pytest.mark.needs("hardware")

@@ -18,6 +18,7 @@ from tests.nn.test_fuse import (
     CHANGES,
     Block,
     assert_a_graph_follows_a_load,
+    assert_the_legacy_format_loses_nothing,
     assigned,
     reloaded,
     tokens,
@@ -149,6 +150,11 @@ def test_a_block_stays_fused_and_recoded(scheme, step):
     model, plain = map(step, pair)
     assert_runs_as(model, plain)
     assert (len(bimetal.fusions(model)), recoded_layers(model), recoded_layers(plain)) == (4, 7, 0)
+
+
+@pytest.mark.usefixtures("_cpu_recodes")
+def test_torchs_legacy_format_opens_whole_and_in_e4m3fn():
+    assert_the_legacy_format_loses_nothing("fp8")
 
 
 def load_other_weights(module):

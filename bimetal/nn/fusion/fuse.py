@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.compiler import is_compiling
 
+from bimetal.backends.torch_internals import are_tensors_unread
 from bimetal.nn.eight_bit import EightBitLayer
 from bimetal.nn.fusion.finder import Finder
 from bimetal.nn.fusion.joint import JOINED_PARTS, seeming_whole
@@ -126,7 +127,8 @@ class _Fused(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        _fuse_again(self)
+        if not are_tensors_unread():
+            _fuse_again(self)
 
     def _replicate_for_data_parallel(self) -> Any:
         replica = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
