@@ -53,14 +53,16 @@ def test_the_timings_notice_each_constant_being_ten_times_off_or_absent(races, n
     assert not all(is_good(races, costs) for costs in wrong)
 
 
-def test_the_tiles_that_calls_get_are_close_to_the_best(races):
+@pytest.mark.parametrize(("loop", "timings", "most"), [("wgmma", "h100", 1.022), ("mma", "h200_mma", 1.04)])
+def test_the_tiles_that_calls_get_are_close_to_the_best(monkeypatch, loop, timings, most):
     """A candidate without timings fails this: time it, and add to the file."""
+    monkeypatch.setenv("BIMETAL_LOOP", loop)
     ratios = []
-    for race in races:
+    for race in read_races(TIMINGS / f"{timings}.jsonl.xz"):
         _, build, shape = race[0]
         times = {sample.build.tile: sample.us for sample in race}
         ratios.append(times[select_tile(shape, build.variant, build.target).build.tile] / race[0].us)
-    assert statistics.geometric_mean(ratios) < 1.022
+    assert statistics.geometric_mean(ratios) < most
 
 
 def test_the_mma_model_chooses_well_and_would_not_with_the_estimates_of_other_chips():
