@@ -98,7 +98,8 @@ INLINE void floats(u32 a, u32 b, u32 c, Results& out) {
   out.word(__builtin_isinf(x) | __builtin_isnormal(y) << 1 | __builtin_isfinite(z) << 2);
 
   const Vector<float, 2> pair = Vector<float, 2>{x, small} * Vector<float, 2>{z, z} + Vector<float, 2>{y, -x};
-  out.real(pair.x), out.real(pair.y);
+  const Vector<float, 2> by_high = __builtin_elementwise_fma(Vector<float, 2>{y, z}, pair.yy, pair);
+  out.real(pair.x), out.real(pair.y), out.real(by_high.x), out.real(by_high.y);
 
   const auto h = as<Vector<f16, 2>>(b), g = as<Vector<f16, 2>>(c);
   out.half(f16(x)), out.half(f16(small)), out.real(float(h.x) * float(h.y)), out.half(h.x + g.y), out.half((h * g).y);
