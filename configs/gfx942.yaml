@@ -20,15 +20,24 @@ candidates:
     tile: {loop: mma, m: 16, n: 256, k: 128, warps_m: 1, warps_n: 4, stages: 1, in_flight: 2}
   - dtype: gated_gemm_quantize
     tile: {loop: mma, m: 96, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 1}
+  - dtype: gated_gemm_quantize
+    tile: {loop: mma, m: 160, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 1}
   - schedule: grouped
-    tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 1, in_flight: 2}
+    tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 1, in_flight: 4}
+  - schedule: grouped  # as much in flight, for a short K
+    tile: {loop: mma, m: 16, n: 256, k: 128, warps_m: 1, warps_n: 4, stages: 1, in_flight: 2}
   - schedule: grouped
     tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 1, in_flight: 2}
   - schedule: grouped
     tile: {loop: mma, m: 128, n: 128, k: 128, warps_m: 4, warps_n: 2, stages: 1}
+  - schedule: grouped
+    tile: {loop: mma, m: 192, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 1}
   - schedule: grouped
     dtype: gated_gemm_quantize
     tile: {loop: mma, m: 16, n: 256, k: 128, warps_m: 1, warps_n: 4, stages: 1, in_flight: 2}
   - schedule: grouped
     dtype: gated_gemm_quantize
     tile: {loop: mma, m: 96, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 1}
+  - schedule: grouped
+    dtype: gated_gemm_quantize
+    tile: {loop: mma, m: 160, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 1}

@@ -75,8 +75,10 @@ class MachineCode:
         return min(lags, default=None)
 
     @property
-    def float16_store_bytes(self) -> int:
+    def float16_store_bytes(self) -> int | None:
         """The widest store that follows a conversion to fp16."""
+        if self._build.variant.gating == "quantized":
+            return None
         events = re.findall(r"v_cvt_(?:pk_)?f16_f32|global_store_(\w+)", "\n".join(self.instructions))
         widths = {"dwordx4": 16, "b128": 16, "dwordx2": 8, "b64": 8, "dword": 4, "b32": 4}
         return max(widths.get(store, 2) for earlier, store in itertools.pairwise(events) if store and not earlier)

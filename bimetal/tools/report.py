@@ -31,8 +31,12 @@ def _operands(variant: Variant) -> str:
     return dtype_name(variant.dtype).removeprefix("float8_") + " block" * (variant.summation == "block")
 
 
+def _kernel(variant: Variant) -> str:
+    return " ".join(filter(None, ["grouped" * (variant.schedule == "grouped"), variant.gating])) or "plain"
+
+
 def _cell(kernels: Sequence[tuple[Loop, KernelInfo]]) -> str:
-    """The worst of a mode's ungated variants."""
+    """The worst of a mode's variants."""
     if not kernels:
         return "-"
     registers = max(info.vector_registers for _, info in kernels)
@@ -53,13 +57,13 @@ def _resources(images: Mapping[Loop, bytes], modes: Collection[str]) -> str:
 
 
 def _loops(codes: Mapping[Loop, MachineCode]) -> str:
-    header = ["Target", "Operands", "Tile", "Loads to", "Others", "KiB", "Lag", "Store", "Write-backs"]
+    header = ["Target", "Operands", "Kernel", "Tile", "Loads to", "Others", "KiB", "Lag", "Store", "Write-backs"]
     rows = (
         [
-            *(build.target.name, _operands(build.variant), _size(build.tile)),
+            *(build.target.name, _operands(build.variant), _kernel(build.variant), _size(build.tile)),
             "LDS" if code.loads_to_lds else "registers",
             *(number(x, ".0f") for x in (code.other_instructions, code.weights_in_flight / KIB, code.promotion_lag)),
-            *(code.float16_store_bytes, code.write_backs),
+            *(number(code.float16_store_bytes, "d"), code.write_backs),
         ]
         for build, code in codes.items()
     )
@@ -68,7 +72,7 @@ def _loops(codes: Mapping[Loop, MachineCode]) -> str:
         "flight. Lag: matrix instructions between one and its promotion. Store: bytes of fp16 results a lane.\n"
         "Write-backs: of L2, in split-K's code. Where both are listed, a fused e4m3fn layer runs e4m3fnuz."
     )
-    return f"{legend}\n\n{table(header, rows, text_columns=4)}"
+    return f"{legend}\n\n{table(header, rows, text_columns=5)}"
 
 
 def decode_figures(
@@ -85,15 +89,16 @@ def _decode(codes: Mapping[Loop, MachineCode]) -> str:
     rows = []
     for target, variant in dict.fromkeys((build.target, build.variant) for build in codes):
         busy, in_flight = map(min, zip(*decode_figures(variant, target, codes), strict=True))
-        rows.append([target.name, _operands(variant), f"{busy:.0%}", f"{in_flight / KIB:.0f}"])
+        rows.append([target.name, _operands(variant), _kernel(variant), f"{busy:.0%}", f"{in_flight / KIB:.0f}"])
     legend = f"At one token, the least for {len(_LARGE_WEIGHTS)} weights of {LARGE_WEIGHT_BYTES >> 20} MiB or more."
-    return f"{legend}\n\n{table(['Target', 'Operands', 'Processors with work', 'KiB in flight'], rows, text_columns=2)}"
+    header = ["Target", "Operands", "Kernel", "Processors with work", "KiB in flight"]
+    return f"{legend}\n\n{table(header, rows, text_columns=3)}"
 
 
 def report(targets: Sequence[Target], modes: Collection[str], jobs: int | None) -> str:
     if foreign := [target.name for target in targets if target.vendor != "amd"]:
         raise ValueError(f"--arch is {foreign[0]}; --report describes AMD architectures only")
-    builds = [build for target in targets for build in gemm_builds(target, modes) if not build.variant.gating]
+    builds = [build for target in targets for build in gemm_builds(target, modes)]
     kernels = grouped(builds, lambda build: (build.kernel, build.target))
     compiled = dict(zip(kernels, compile_each(lambda job: job[0].compile(job[1]), list(kernels), jobs), strict=True))
     images = {build: compiled[build.kernel, build.target] for build in builds}
@@ -101,6 +106,6 @@ def report(targets: Sequence[Target], modes: Collection[str], jobs: int | None) 
         return f"{_resources(images, modes)}\n\nInstall llvm-objdump for tables of what the machine code does."
     # Modes that share a kernel share a row.
     firsts = (same[0] for same in kernels.values())
-    usual = (build for build in firsts if build.variant == Variant.of_mode(build.variant.mode, build.variant.dtype))
+    usual = (build for build in firsts if not build.variant.shuffle_rows and build.variant.summation != "zero_point")
     codes = {build: MachineCode(build, disassemble(images[build], program)) for build in usual}
     return "\n\n".join([_resources(images, modes), _loops(codes), _decode(codes)])

@@ -1,5 +1,6 @@
 """The AMD machine code that clang makes: its resources, its K loop, and the paths that no listed tile takes."""
 
+import dataclasses
 import functools
 import re
 
@@ -13,7 +14,7 @@ from bimetal.backends.amd.hsaco import read_code_object
 from bimetal.backends.targets import AMD_NAMES, AMD_TARGETS, find_target
 from bimetal.cli import main
 from bimetal.ops.core.op import all_kernels
-from bimetal.ops.gemm.kernels import gemm_variants
+from bimetal.ops.gemm.kernels import gated_variants, gemm_builds, gemm_variants, grouped_variants
 from bimetal.ops.quantize.launch import quantize_kernel
 from bimetal.tiles.config import Shape, TileConfig, Variant
 from bimetal.tiles.loops import build_loop
@@ -65,6 +66,21 @@ def usual_variants(target):
     return [Variant(torch.int8), *(Variant(dtype, how) for dtype in target.fp8_types for how in ("plain", "block"))]
 
 
+def other_kernels(target):
+    """Gated and grouped, with the operands that the chip multiplies as they are."""
+    native = (torch.int8, *target.fp8_types[-1:])
+    variants = (*gated_variants(target), *grouped_variants(target))
+    return [variant for variant in variants if variant.dtype in native and variant.mode != "fp8_fast"]
+
+
+KERNELS = {
+    "plain": {},
+    "gated": {"gating": "gated"},
+    "grouped": {"grouping": "grouped"},
+    "gathered": {"gating": "gated", "grouping": "gathered"},
+}
+
+
 # e4m3fn is recoded on its way to LDS, and block scales add a multiply-add for each pair of sums.
 @pytest.mark.parametrize(
     ("variant", "most"),
@@ -78,14 +94,15 @@ def usual_variants(target):
     ],
 )
 def test_gfx942_loop_overhead(variant, most):
-    code, tile = machine_code(build := largest_build(variant, GFX942)), build.tile
-    assert sum(map(is_matrix, code.loop)) * 16 * 16 * 32 * build.consumer_warps == tile.m * tile.n * tile.k
-    assert 50 < code.other_instructions <= most
+    for fields in [{}] if variant.shuffle_rows else KERNELS.values():
+        code, tile = machine_code(build := largest_build(dataclasses.replace(variant, **fields), GFX942)), build.tile
+        assert sum(map(is_matrix, code.loop)) * 16 * 16 * 32 * build.consumer_warps == tile.m * tile.n * tile.k
+        assert 50 < code.other_instructions <= most, fields
 
 
 @pytest.mark.parametrize("name", AMD_TARGETS)
 def test_the_loop_moves_16_bytes_at_a_time_and_never_drains_its_loads(name):
-    for variant in usual_variants(target := AMD_TARGETS[name]):
+    for variant in usual_variants(target := AMD_TARGETS[name]) + other_kernels(target):
         for build in listed_builds(variant, target):
             code, tile = machine_code(build), build.tile
             accesses = [text for text in code.loop if text.startswith(("ds_", "buffer_", "global_", "flat_"))]
@@ -98,16 +115,26 @@ def test_the_loop_moves_16_bytes_at_a_time_and_never_drains_its_loads(name):
 
 @pytest.mark.parametrize("name", AMD_TARGETS)
 def test_decode_keeps_the_chip_and_its_memory_busy(name):
-    for variant in usual_variants(target := AMD_TARGETS[name]):
+    for variant in usual_variants(target := AMD_TARGETS[name]) + other_kernels(target):
         codes = {build: machine_code(build) for build in listed_builds(variant, target)}
         busy, in_flight = map(min, zip(*decode_figures(variant, target, codes), strict=True))
-        assert busy >= 0.8, variant
+        # A quantizing tile is 256 wide, so the narrowest weight has two, of 32 slices each.
+        assert busy >= min(0.8, 2 * 32 / target.processors if variant.gating == "quantized" else 1), variant
         assert in_flight >= 48 * 1024, variant
+
+
+@pytest.mark.parametrize("name", AMD_TARGETS)
+def test_small_experts_that_one_token_chose_count_as_one_large_weight(name):
+    target, variant = AMD_TARGETS[name], Variant(torch.int8, grouping="grouped")
+    for shape in (Shape(8, n, 2**21 // n, 64) for n in (512, 1024, 2048)):
+        build = select_tile(shape, variant, target).build
+        assert build.count_tiles(shape) * build.tile.split_k >= 0.8 * target.processors, shape
 
 
 @pytest.mark.parametrize("name", ["gfx942", "gfx950", "gfx1201"])
 def test_no_promotion_reads_the_matrix_instruction_just_issued(name):
-    for build in listed_builds(Variant(FP8, "block"), AMD_TARGETS[name]):
+    variants = usual_variants(target := AMD_TARGETS[name]) + other_kernels(target)
+    for build in (build for each in variants if each.summation == "block" for build in listed_builds(each, target)):
         # One atom has no other half to wait behind.
         assert (machine_code(build).promotion_lag > 0) == (build.warp_n > 16), build
 
@@ -130,8 +157,9 @@ def test_split_k_publishes_its_sums_before_it_counts_itself_and_reads_them_toget
     assert "global_load_dwordx4 " * 8 in events
 
 
-def test_gfx950_loads_its_largest_fp8_tile_straight_to_lds():
-    code = machine_code(build := largest_build(Variant(FP8), AMD_TARGETS["gfx950"]))
+@pytest.mark.parametrize("fields", KERNELS.values(), ids=KERNELS)
+def test_gfx950_loads_its_largest_fp8_tile_straight_to_lds(fields):
+    code = machine_code(build := largest_build(Variant(FP8, **fields), AMD_TARGETS["gfx950"]))
     assert (build.tile.m, build.tile.n, code.loads_to_lds) == (256, 256, True)
     assert not any(text.startswith("ds_write") for text in code.loop)
 
@@ -176,16 +204,18 @@ def test_report(capsys):
         for part in capsys.readouterr().out.split("\n\n")[1::2]
     )
     builds = listed_builds(Variant(FP8, "block"), GFX942)
-    assert [row[4] for row in loops if row[1] == "e4m3fn block"] == [
+    assert [row[5] for row in loops if row[1:3] == ["e4m3fn block", "plain"]] == [
         f"{machine_code(build).other_instructions:.0f}" for build in builds
     ]
-    assert [row[:2] for row in decode] == [["gfx942", "e4m3fn block"], ["gfx942", "e4m3fnuz block"]]
+    kernels = ("plain", "gated", "quantized", "grouped", "grouped gated", "grouped quantized")
+    assert [row[1:3] for row in decode] == [[f"e4m3{kind} block", each] for each in kernels for kind in ("fn", "fnuz")]
     for (_, tile, *_, cell), build in zip(resources[: len(builds)], builds, strict=True):
         listing = disassemble(build.kernel.compile(GFX942))
         highest = max(map(int, re.findall(r"\bv(?:\[\d+:)?(\d+)", listing)))
         registers, lds, _ = map(float, cell.split(" / "))
         assert tile == f"{build.tile.m}x{build.tile.n}x{build.tile.k}"
         assert highest < registers <= 512
-        assert lds == pytest.approx(build.shared_bytes / 1024, abs=0.06)
+        alike = [each for each in gemm_builds(GFX942, ["fp8_block"]) if each.tile == build.tile]
+        assert lds == pytest.approx(max(each.shared_bytes for each in alike) / 1024, abs=0.06)
     assert main(["build", "--report", "--arch", "sm_90a"]) == 1
     assert "AMD architectures only" in capsys.readouterr().err

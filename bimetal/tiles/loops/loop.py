@@ -129,10 +129,13 @@ class Loop(ABC):
         """With those that only complete a cluster."""
         return (1 if self.is_grouped else shape.batch) * math.prod(self.count_clusters(shape)) * self.tile.multicast
 
+    def count_weight_rows(self, shape: Shape) -> int:
+        """That are read. If grouped, at most."""
+        return shape.n * (min(shape.batch, shape.m) if self.is_grouped else shape.batch)
+
     def prefetch_steps(self, shape: Shape) -> int:
         """Of its weight, that each block asks the cache for while the previous kernel ends."""
-        matrices = min(shape.batch, shape.m) if self.is_grouped else shape.batch
-        rows = min(matrices * shape.n * self.tile.split_k, self.target.processors * self.tile.n)
+        rows = min(self.count_weight_rows(shape) * self.tile.split_k, self.target.processors * self.tile.n)
         return round((_PREFETCH_BYTES if shape.m <= 64 else _PREFETCH_BYTES_BEFORE_MANY) / (rows * self.tile.k))
 
     def slice_length(self, shape: Shape, split_k: int) -> int:

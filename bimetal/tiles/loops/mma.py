@@ -63,7 +63,8 @@ class MmaLoop(Loop):
 
     def least_split_k(self, shape: Shape) -> int:
         # The model would trust a few AMD processors to stream a whole weight, at rates that nobody has timed.
-        if self.target.vendor == "amd" and shape.m <= 16 and shape.n * shape.k >= LARGE_WEIGHT_BYTES:
+        is_large = self.count_weight_rows(shape) * shape.k >= LARGE_WEIGHT_BYTES
+        if self.target.vendor == "amd" and shape.m <= 16 and is_large:
             return math.ceil(_LEAST_BUSY_SHARE * self.target.processors / self.count_tiles(shape))
         return 1
 
