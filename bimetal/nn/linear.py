@@ -95,7 +95,7 @@ class Linear(EightBitLayer, torch.nn.Linear):
             )
         else:
             source = needing_gradient(x)
-            input_scale = (self.recoded() or self).input_scale if scheme.inputs == "static" else None
+            input_scale = self.input_format()[1] if scheme.inputs == "static" else None
             result = linear(x, weight, scale, bias, input_scale=input_scale, fast_accum=fast_accum)
         return result if source is None else refusing_backward(result, source)
 
@@ -112,17 +112,23 @@ class Linear(EightBitLayer, torch.nn.Linear):
             return recoding.weight, recoding.weight_scale, self.bias
         return self.operands()
 
+    def input_format(self) -> tuple[torch.dtype, Tensor | None]:
+        """The dtype that its input is quantized to, and the scale for that if it is static."""
+        if recoding := self.recoded():
+            return recoding.weight.dtype, recoding.input_scale
+        return self.operands()[0].dtype, self.input_scale
+
     def quantized(self, x: Tensor | Quantized) -> Quantized:
         if isinstance(x, Quantized):
             return x
-        self._check_input(x, weight := self.multiplied()[0])
-        scheme, scale, zero_point = self.scheme, (self.recoded() or self).input_scale, self.input_zero_point
+        self._check_input(x, self.operands()[0])
+        scheme, (dtype, scale), zero_point = self.scheme, self.input_format(), self.input_zero_point
         if scale is not None and zero_point is not None:
             q = quantize_with_zero_point(x, scale, zero_point)
         elif scheme.asymmetric:
             q, scale, zero_point = quantize_asymmetric(x)
         else:
-            q, scale = quantize(x, weight.dtype, scheme.inputs if scale is None else "tensor", scale)
+            q, scale = quantize(x, dtype, scheme.inputs if scale is None else "tensor", scale)
         return Quantized(q, scale, zero_point, x.dtype, needing_gradient(x))
 
     def _check_input(self, x: Tensor, weight: Tensor) -> None:

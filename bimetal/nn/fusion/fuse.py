@@ -40,11 +40,12 @@ def fuse_(model: _Model) -> _Model:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is {type(model).__name__}; it must be a torch.nn.Module")
     layers = [child for module in model.modules() for child in module.children() if isinstance(child, Linear)]
-    if all(layer is model for layer in _layers_of(model)):
+    eight_bit_layers = _layers_of(model)
+    if all(layer is model for layer in eight_bit_layers):
         raise ValueError(
             f"model ({type(model).__name__}) holds no bimetal.nn.Linear; call bimetal.quantize_ on it first"
         )
-    for layer in _layers_of(model):  # first, since a norm quantizes to the dtype that its layers multiply
+    for layer in eight_bit_layers:  # first, since a norm quantizes to the dtype that its layers multiply
         layer.recode_()
     holders = collections.Counter(layer.weight.data_ptr() for layer in layers)
     for module in model.modules():

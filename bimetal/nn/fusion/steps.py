@@ -16,7 +16,7 @@ from bimetal.ops.quantize.fused import rms_norm_quantize
 class QuantizingNorm:
     def __init__(self, norm: torch.nn.Module, weight: str, eps: float, offset: float, layer: Linear) -> None:
         self.norm, self.weight, self.eps, self.offset = norm, getattr(norm, weight), eps, offset
-        self.dtype, self.scale = layer.multiplied()[0].dtype, (layer.recoded() or layer).input_scale
+        self.dtype, self.scale = layer.input_format()
         self.granularity = "group" if layer.scheme.inputs == "group" else "token"
 
     def __call__(self, x: Tensor) -> Tensor | Quantized:
