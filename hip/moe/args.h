@@ -33,6 +33,8 @@ struct RouteArgs {
   Divisor top;
   Divisor slots_per_row;  // of the input
   Divisor scale_count;
+  i32 tokens;
+  i32 turn_tokens;  // that a block counts at once
   i32 slots;
   i32 block_slots;
   i32 experts;

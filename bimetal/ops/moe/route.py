@@ -17,7 +17,7 @@ from bimetal.tiles.rounding import ceil_div
 
 ROUTE_KERNEL = Kernel("moe/route", "RouteArgs")
 MAX_EXPERTS = 4096  # each has two counters in shared memory
-_LEAST_BLOCK_SCALES = 2048  # another block must count every slot again, and so needs this much of its own to do
+_LEAST_BLOCK_SCALES = 512  # another block must count every slot again, and so needs this much of its own to do
 
 
 class Routing(NamedTuple):
@@ -65,7 +65,8 @@ def plan_route(
     if scales is not None:
         results["sorted_scales"] = gpu.allocator((slots, scale_count), torch.float32)
     threads = threads_for(max(experts, slots * scale_count), gpu)
-    geometry = Geometry.line(ceil_div(slots, block_slots), threads, 2 * 4 * experts)
+    args.tokens, args.turn_tokens = len(ids), max(threads // ids.shape[1], 1)
+    geometry = Geometry.line(ceil_div(slots, block_slots), threads, 4 * (2 * experts + gpu.target.warp_size))
     operands = {"ids": ids, "expert_map": expert_map, "scales": scales}
     launch = Launcher(load_kernel(ROUTE_KERNEL, gpu), args, geometry, operands, results, list(results)).run
     return lambda *given: Routing(*launch(*given))

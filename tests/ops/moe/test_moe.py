@@ -137,9 +137,18 @@ def test_an_expert_map(backend, kind):
 
 
 @pytest.mark.needs("gpu")
-def test_several_blocks_sort_several_turns_of_slots(backend):
-    layer = random_layer(2500, 4, 6, 16, 16, torch.int8) | {"topk_ids": torch.randint(-120, 6, (2500, 4))}
+@pytest.mark.parametrize(("tokens", "top"), [(2500, 4), (1400, 7), (9, 1100)])
+def test_several_blocks_sort_several_turns_of_slots(backend, tokens, top):
+    """A turn is whole tokens, which may leave threads over, or need more than a block has."""
+    layer = random_layer(tokens, top, 6, 16, 16, torch.int8) | {"topk_ids": torch.randint(-120, 6, (tokens, top))}
     with with_processors(backend.gpu, 3):
+        check(backend, layer)
+
+
+@pytest.mark.needs("gpu", "fp8")
+def test_a_thread_sorts_several_turns_of_scales(backend):
+    layer = random_layer(500, 2, 2, 1152, 128, FP8, "block") | {"topk_ids": torch.randint(-60, 2, (500, 2))}
+    with with_processors(backend.gpu, 1):
         check(backend, layer)
 
 
