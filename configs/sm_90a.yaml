@@ -71,29 +71,32 @@ candidates:
   - dtype: gated_gemm_quantize
     tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 4, warps_n: 2, stages: 4, cluster_m: 2, store_buffers: 1}
   - schedule: grouped
+    dtype: [int8, fp8_fast]
     tile: {loop: wgmma, m: 16, n: 128, k: 256, warps_m: 4, warps_n: 2, stages: 5}
-  - schedule: grouped
-    tile: {loop: wgmma, m: 64, n: 128, k: 256, warps_m: 4, warps_n: 1, stages: 4, store_buffers: 2}
-  - schedule: grouped
-    tile: {loop: wgmma, m: 64, n: 256, k: 128, warps_m: 4, warps_n: 2, stages: 5, store_buffers: 1}
+  # With longer steps, promotion would take all of an SM's registers, and the next kernel could not start beside it.
   - schedule: grouped
     dtype: [fp8, fp8_block]
-    tile: {loop: wgmma, m: 128, n: 128, k: 128, warps_m: 8, warps_n: 1, stages: 6, store_buffers: 1}
+    tile: {loop: wgmma, m: 16, n: 128, k: 128, warps_m: 4, warps_n: 2, stages: 10}
+  - schedule: grouped
+    tile: {loop: wgmma, m: 64, n: 128, k: 256, warps_m: 4, warps_n: 2, stages: 4, store_buffers: 1}
   - schedule: grouped
     dtype: [int8, fp8_fast]
     tile: {loop: wgmma, m: 128, n: 128, k: 128, warps_m: 4, warps_n: 1, stages: 6, teams: 2, store_buffers: 1}
   - schedule: grouped
     dtype: [fp8, fp8_block]
-    tile: {loop: wgmma, m: 128, n: 192, k: 128, warps_m: 8, warps_n: 1, stages: 4, store_buffers: 2}
+    tile: {loop: wgmma, m: 128, n: 128, k: 128, warps_m: 8, warps_n: 1, stages: 6, cluster_m: 2, store_buffers: 1, band: 4}
   - schedule: grouped
-    dtype: [int8, fp8_fast]
-    tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 8, warps_n: 1, stages: 4, store_buffers: 1}
+    dtype: [fp8, fp8_block]
+    tile: {loop: wgmma, m: 128, n: 128, k: 128, warps_m: 8, warps_n: 1, stages: 6, store_buffers: 1}
+  - schedule: grouped
+    dtype: [fp8, fp8_block]
+    tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 4, warps_n: 2, stages: 4, store_buffers: 1}
   - schedule: grouped
     dtype: [int8, fp8_fast]
     tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 8, warps_n: 1, stages: 4, cluster_m: 2, store_buffers: 1, band: 4}
   - schedule: grouped
-    dtype: [fp8, fp8_block]
-    tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 4, warps_n: 2, stages: 4, store_buffers: 1}
+    dtype: [int8, fp8_fast]
+    tile: {loop: wgmma, m: 128, n: 256, k: 128, warps_m: 8, warps_n: 1, stages: 4, store_buffers: 1}
   - schedule: grouped
     tile: {loop: wgmma, m: 192, n: 128, k: 128, warps_m: 4, warps_n: 2, stages: 4, store_buffers: 1}
   - schedule: grouped

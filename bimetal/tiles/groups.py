@@ -60,5 +60,4 @@ def short_enough(builds: Sequence[Loop], shape: Shape) -> tuple[Loop, ...]:
 
 
 def grouped_microseconds(build: Loop, shape: Shape, split_k: int, costs: Costs) -> float:
-    dense = dataclasses.replace(build, variant=dataclasses.replace(build.variant, grouping="dense"))
-    return statistics.fmean(dense.microseconds(batch, split_k, costs) for batch in _even_batches(shape))
+    return statistics.fmean(build.microseconds(batch, split_k, costs) for batch in _even_batches(shape))

@@ -215,7 +215,7 @@ def test_tune_launches_every_candidate_on_the_backend(backend, monkeypatch, tmp_
 def test_a_moe_layer_gets_rows_for_both_its_gemms_and_no_dense_gemm_takes_them(rig, monkeypatch, capsys):
     winners = [
         TileConfig("wgmma", 128, 256, 128, 4, 2, 4, store_buffers=1),
-        TileConfig("wgmma", 64, 256, 128, 4, 2, 5, store_buffers=1),
+        TileConfig("wgmma", 64, 128, 256, 4, 2, 4, store_buffers=1),
     ]
     plan_steps = trials.plan_steps
 

@@ -79,7 +79,7 @@ class Loop(ABC):
 
     @abstractmethod
     def microseconds(self, shape: Shape, split_k: int, costs: Costs) -> float:
-        """The cost model. Only the order of its answers matters."""
+        """The cost model, for a batch or groups of `shape.m` rows each. Only the order of its answers matters."""
 
     def _own_macros(self) -> dict[str, int]:
         return {}
@@ -128,6 +128,12 @@ class Loop(ABC):
     def count_tiles(self, shape: Shape) -> int:
         """With those that only complete a cluster."""
         return (1 if self.is_grouped else shape.batch) * math.prod(self.count_clusters(shape)) * self.tile.multicast
+
+    def count_even_tiles(self, shape: Shape) -> int:
+        """The same, if each matrix has `shape.m` rows, be it a group's or a batch's."""
+        tile = self.tile
+        clusters = ceil_div(shape.m, tile.m * tile.cluster_m) * ceil_div(shape.n, tile.n * tile.cluster_n)
+        return shape.batch * clusters * tile.multicast
 
     def count_weight_rows(self, shape: Shape) -> int:
         """That are read. If grouped, at most."""

@@ -89,7 +89,7 @@ class MmaLoop(Loop):
 
     def microseconds(self, shape: Shape, split_k: int, costs: Costs) -> float:
         tile, rows, processors = self.tile, min(self.tile.m, shape.m), self.target.processors
-        blocks, loaded_k = self.count_tiles(shape) * split_k, self.slice_length(shape, split_k)
+        blocks, loaded_k = self.count_even_tiles(shape) * split_k, self.slice_length(shape, split_k)
         k = round_up(loaded_k, tile.k * tile.in_flight)  # with the steps of zeros that fill the last lap
         # The blocks that share a processor wait for memory together.
         steps_in_flight = tile.in_flight if self.target.vendor == "amd" else tile.stages - 1

@@ -31,7 +31,7 @@ def _l2_reads(tile: TileConfig, shape: Shape, split_k: int, blocks: int, busy: f
 
 def wgmma_microseconds(build: Loop, shape: Shape, split_k: int, costs: Costs) -> float:
     tile, processors, rows = build.tile, build.target.processors, min(build.tile.m, shape.m)
-    blocks, k = build.count_tiles(shape) * split_k, build.slice_length(shape, split_k)
+    blocks, k = build.count_even_tiles(shape) * split_k, build.slice_length(shape, split_k)
     fill, is_small = min(blocks / processors, 1), build.blocks_per_processor > 1
     # A cluster cannot span two groups of SMs, so clusters of more than two leave some over.
     spare = round(costs.spare_sms_per_slice * split_k if split_k % 4 else costs.spare_sms_in_fours)
@@ -46,7 +46,9 @@ def wgmma_microseconds(build: Loop, shape: Shape, split_k: int, costs: Costs) ->
     epilogue = costs.output_bytes * max(rows, 64) * tile.n / costs.load_bytes / split_k
     sums = costs.exchange_bytes * rows * tile.n / costs.load_bytes * (1 - 1 / split_k)
     exchange = (sums + costs.slice_us * split_k * tile.n / 64 + costs.last_slice_us * fill) * (split_k > 1)
-    between_tiles = exchange + epilogue * (tile.teams == 1) + costs.tile_scales_us * build.has_block_scales
+    # Grouped tiles load their scales ahead, and in their timings teams do not gain what they would hide.
+    between_dense_tiles = epilogue * (tile.teams == 1) + costs.tile_scales_us * build.has_block_scales
+    between_tiles = exchange + (epilogue if build.is_grouped else between_dense_tiles)
 
     def wave(count: int, pause: float) -> float:
         busy = count / processors
