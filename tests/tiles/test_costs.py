@@ -111,6 +111,11 @@ def test_fit_refuses_a_bad_dump(tmp_path, capsys, name, text, message):
     assert not (tmp_path / "costs.yaml").exists()
 
 
+def test_fit_does_not_take_a_moe_layers_time_for_one_gemms(tmp_path, capsys):
+    assert main(["fit", str(TIMINGS / "h100_moe.jsonl.xz"), "--output", str(tmp_path / "costs.yaml")]) == 1
+    assert "besides experts" in capsys.readouterr().err
+
+
 def test_an_overlay_changes_only_the_constants_that_it_has(overlay, tmp_path):
     (path := tmp_path / "mine.yaml").write_text("version: 1\narch: sm_90a\ncosts:\n  wgmma: {launch_us: 3e0}\n")
     overlay(path)

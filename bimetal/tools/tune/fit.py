@@ -100,9 +100,12 @@ def fit_table(dumps: Sequence[Path], output: Path) -> str:
     """Writes a tile table with the new constants, and says how good they are."""
     if output.exists():
         raise ValueError(f"--output is {output}, which exists; it must be a new file")
-    training, held = hold_out([race for dump in dumps for race in read_races(dump)])
+    # A grouped tile's time is that of its whole MoE layer, which the model does not predict.
+    training, held = hold_out([race for dump in dumps for race in read_races(dump) if not race[0].build.is_grouped])
     if not held:
-        raise ValueError("the dumps have too few weights; they need 5 or more, since every fifth is left out")
+        raise ValueError(
+            "the dumps have too few weights; they need 5 or more besides experts, since every fifth is left out"
+        )
     (arch, loop), *others = sorted({(race[0].build.target.name, race[0].build.tile.loop) for race in training + held})
     if others:
         raise ValueError(f"the dumps have {loop} on {arch}, and {others[0][1]} on {others[0][0]}; fit one at a time")
