@@ -16,7 +16,7 @@ from bimetal.tiles.rounding import round_up
 from bimetal.tiles.selection import select_tile
 
 INDEX_TYPES = (torch.int32, torch.int64)
-_MAX_THREADS = 256
+_MAX_THREADS = 1024
 
 
 class BandTable(NamedTuple):

@@ -28,12 +28,15 @@ struct GroupedSchedule {
     const u32 tile = index / args.split_k;
     const u32 in_band = tile - band.first_tile * args.batch_clusters.value;
     const u32 rows = ceil_div(band.end_row - band.first_row, kTileM * kClusterM);
+    // Hopper's blocks are persistent. With tiles of one height they keep in step, and find shared weights in the cache.
+    constexpr bool kEvensOut = BIMETAL_WGMMA && kTileM > 16;
+    const int height = kEvensOut ? 16 * ceil_div(band.end_row - band.first_row, 16 * kClusterM * rows) : kTileM;
 
     Work work;
     work.batch = band.group;
-    work.corner.row = band.first_row + (in_band % rows * kClusterM + member) * kTileM;
+    work.corner.row = band.first_row + (in_band % rows * kClusterM + member) * height;
     work.corner.col = in_band / rows * kTileOutN;
-    work.size = {lesser(band.end_row - work.corner.row, kTileM), lesser(args.n - work.corner.col, kTileOutN)};
+    work.size = {lesser(band.end_row - work.corner.row, height), lesser(args.n - work.corner.col, kTileOutN)};
     work.shares_weights = band.end_row - band.first_row > kTileM;
     work.tile = tile;
     work.take_slice(index % args.split_k, args.split_k, ceil_div(args.k, kTileK));
