@@ -41,6 +41,7 @@ BIMETAL_INLINE void start_chunk_to_shared(u32 to, const u8* from, bool is_wanted
 BIMETAL_INLINE void start_partial_chunk_to_shared(u32 to, const u8* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
+BIMETAL_INLINE void await_copies_to_shared() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Blocks with adjacent ids already share the one L2 cache.
 BIMETAL_INLINE int block_in_cache_order(int /*blocks*/) { return blockIdx.x; }

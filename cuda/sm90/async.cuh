@@ -13,8 +13,6 @@ BIMETAL_INLINE bool elect_one() {
   return elected;
 }
 
-BIMETAL_INLINE void await_copies_to_shared() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 BIMETAL_INLINE u32 rank_in_cluster() {
   u32 rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));

@@ -48,12 +48,12 @@ class alignas(kHasBlockScales ? 8 * kWindowGroups * sizeof(float) : 4) ScaleWind
     for (int group = thread % 8; group < lesser(groups, kWindowGroups); group += 8) {
       if (thread < 64) {
         const i64 offset = block_scale_offset(args, args.a_scale, work, work.corner.row + row, first_group + group);
-        gather<8 * kWindowGroups, lesser(kTileM / 8, 4)>(args.a_scale, offset, 8 * args.a_scale.stride,
-                                                         count_below<8>(row, work.size.row), &a_[place(row, group)]);
+        start_gather<8 * kWindowGroups, lesser(kTileM / 8, 4)>(
+            args.a_scale, offset, 8 * args.a_scale.stride, count_below<8>(row, work.size.row), &a_[place(row, group)]);
       } else if (row < kBlocks && block < ceil_div(args.n, kScaleGroup)) {
         const i64 offset = block_scale_offset(args, args.b_scale, work, block, first_group + group);
-        gather<kHalfScales, kHalves>(args.b_scale, offset, scale_block(args, 1, 0) * args.b_scale.stride, kHalves,
-                                     &b_[0][row * kWindowGroups + group]);
+        start_gather<kHalfScales, kHalves>(args.b_scale, offset, scale_block(args, 1, 0) * args.b_scale.stride, kHalves,
+                                           &b_[0][row * kWindowGroups + group]);
       }
     }
   }

@@ -19,17 +19,8 @@ BIMETAL_INLINE float coefficient_of(u32 bits, const Coefficients& from) {
 }
 
 // One thread's part in bringing coefficients in: `count` of them, `step` apart, to every kToStep-th float.
-// With wgmma, fp32 ones are still on their way when this returns: see await_copies_to_shared().
 template <int kToStep, int kInFlight>
 BIMETAL_INLINE void gather(const Coefficients& from, i64 offset, i64 step, int count, float* to) {
-#if BIMETAL_WGMMA
-  if (from.dtype == DType::kFloat32) {
-    const float* source = static_cast<const float*>(from.data) + offset;
-#pragma unroll kInFlight
-    for (int i = 0; i < count; ++i, source += step) start_copy_to_shared(to + i * kToStep, source);
-    return;
-  }
-#endif
 #pragma unroll 1
   for (; count > 0; count -= kInFlight, offset += kInFlight * step, to += kInFlight * kToStep) {
     u32 bits[kInFlight];
@@ -45,6 +36,20 @@ BIMETAL_INLINE void gather(const Coefficients& from, i64 offset, i64 step, int c
       if (i < count) to[i * kToStep] = value;
     }
   }
+}
+
+// The same, but on NVIDIA fp32 ones are still on their way when this returns: see await_copies_to_shared().
+template <int kToStep, int kInFlight>
+BIMETAL_INLINE void start_gather(const Coefficients& from, i64 offset, i64 step, int count, float* to) {
+#ifndef __HIP__
+  if (from.dtype == DType::kFloat32) {
+    const float* source = static_cast<const float*>(from.data) + offset;
+#pragma unroll kInFlight
+    for (int i = 0; i < count; ++i, source += step) start_copy_to_shared(to + i * kToStep, source);
+    return;
+  }
+#endif
+  gather<kToStep, kInFlight>(from, offset, step, count, to);
 }
 
 // How many of first, first + kStep, ... lie below `end`, given that first < kStep.
@@ -82,7 +87,7 @@ struct alignas(16) TileCoefficients {
       const int lane = lane_index(), count = count_below<kWarpSize>(lane, source.count);
       if (from.data) {
         const i64 offset = work.batch * from.batch_stride + (source.first + lane) * from.stride;
-        gather<kWarpSize, 4>(from, offset, kWarpSize * from.stride, count, source.to + lane);
+        start_gather<kWarpSize, 4>(from, offset, kWarpSize * from.stride, count, source.to + lane);
       } else {
 #pragma unroll 1
         for (int i = 0; i < count; ++i) source.to[lane + i * kWarpSize] = from.value;

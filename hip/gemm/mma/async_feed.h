@@ -41,6 +41,9 @@ class Feed {
       do visit(step);
       while (++step < whole_end);
     } while (step < work_.steps);
+    // For the tile's coefficients. They queued behind the first stages, so a wait then would have drained those.
+    await_copies_to_shared();
+    __syncthreads();
   }
 
   BIMETAL_INLINE void await(u32 step) {

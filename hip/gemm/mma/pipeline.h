@@ -6,7 +6,7 @@
 //   Feed(args, work, stages), fill_first_stage()
 //                              the start, around other work that can overlap the first loads. It awaits the previous
 //                              kernel
-//   for_each_step(visit)       the loop itself
+//   for_each_step(visit)       the loop itself. After it, every warp may read the tile's coefficients
 //   await(step)                returns when every warp may read the step's stage
 //   reads_before(piece)        how many pieces must be in registers before this one is multiplied. Those past a step's
 //                              end are the next step's
