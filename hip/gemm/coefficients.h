@@ -70,7 +70,8 @@ BIMETAL_INLINE int scale_block(const GemmArgs& args, int half, u32 col) { return
 
 // What the epilogue needs. Entries past the output's edge hold anything, and so do the values made from them.
 struct alignas(16) TileCoefficients {
-  float a_scale[kComputedM], b_scale[kHalves][kTileOutN], bias[kHalves][kTileOutN];
+  // A quantizing tile has block scales, which the K loop applies, and needs this room for its peaks.
+  float a_scale[kQuantizes ? 4 : kComputedM], b_scale[kHalves][kQuantizes ? 4 : kTileOutN], bias[kHalves][kTileOutN];
   float a_zero_point[kHasZeroPoint ? kComputedM : 4];
   i32 weight_sums[kHasZeroPoint ? kTileN : 2];
   // The quantizing epilogue's own. Here, no warp can write the next tile's while another still reads these.

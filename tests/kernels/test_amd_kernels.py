@@ -94,7 +94,8 @@ KERNELS = {
     ],
 )
 def test_gfx942_loop_overhead(variant, most):
-    for fields in [{}] if variant.shuffle_rows else KERNELS.values():
+    quantizing = [{"gating": "quantized", "grouping": each} for each in ("dense", "gathered")]
+    for fields in [{}] if variant.shuffle_rows else [*KERNELS.values(), *quantizing * (variant.summation == "block")]:
         code, tile = machine_code(build := largest_build(dataclasses.replace(variant, **fields), GFX942)), build.tile
         assert sum(map(is_matrix, code.loop)) * 16 * 16 * 32 * build.consumer_warps == tile.m * tile.n * tile.k
         assert 50 < code.other_instructions <= most, fields

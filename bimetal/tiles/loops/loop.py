@@ -56,8 +56,9 @@ class Loop(ABC):
         self.scale_span = math.gcd(self.warp_out_n, GROUP)  # the adjacent results that always share a block scale
         self.stage_bytes = (tile.m + tile.n) * tile.k
         zero_points = (self.computed_m + tile.n) * (self.variant.summation == "zero_point")
-        peaks = self.computed_m * tile.warps_n * (self.variant.gating == "quantized")
-        self.coefficient_bytes = 4 * (self.computed_m + 2 * tile.n + zero_points + peaks) + 32
+        quantizes = self.variant.gating == "quantized"
+        scales_and_peaks = 12 + self.computed_m * tile.warps_n if quantizes else self.computed_m + tile.n
+        self.coefficient_bytes = 4 * (scales_and_peaks + tile.n + zero_points) + 32
 
         # Each loop may revise the rest.
         self.partial_sets = int(self.promotes)  # of a slab's registers, for the sums that await promotion
