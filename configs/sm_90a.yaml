@@ -78,6 +78,9 @@ candidates:
     dtype: [fp8, fp8_block]
     tile: {loop: wgmma, m: 16, n: 128, k: 128, warps_m: 4, warps_n: 2, stages: 10}
   - schedule: grouped
+    dtype: fp8_block
+    tile: {loop: wgmma, m: 16, n: 64, k: 256, warps_m: 4, warps_n: 1, stages: 5}
+  - schedule: grouped
     tile: {loop: wgmma, m: 64, n: 128, k: 256, warps_m: 4, warps_n: 2, stages: 4, store_buffers: 1}
   - schedule: grouped
     dtype: [int8, fp8_fast]

@@ -54,7 +54,7 @@ def test_the_timings_notice_each_constant_being_ten_times_off_or_absent(races, n
 
 
 @pytest.mark.parametrize(
-    ("loop", "timings", "most"), [("wgmma", "h100", 1.022), ("wgmma", "h100_moe", 1.0085), ("mma", "h200_mma", 1.04)]
+    ("loop", "timings", "most"), [("wgmma", "h100", 1.022), ("wgmma", "h100_moe", 1.0075), ("mma", "h200_mma", 1.04)]
 )
 def test_the_tiles_that_calls_get_are_close_to_the_best(monkeypatch, loop, timings, most):
     """A candidate without timings fails this: time it, and add to the file."""
