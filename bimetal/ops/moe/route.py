@@ -18,7 +18,8 @@ from bimetal.tiles.rounding import ceil_div
 ROUTE_KERNEL = Kernel("moe/route", "RouteArgs")
 MAX_EXPERTS = 4096  # each has two counters in shared memory
 _LEAST_BLOCK_SCALES = 512  # another block must count every slot again, and so needs this much of its own to do
-_USUAL_THREADS, _LOADS_IN_FLIGHT = 256, 8
+_USUAL_THREADS = 256
+_IDS_IN_FLIGHT = 8  # that a thread loads at once, as hip/moe/route.hip counts them
 
 
 class Routing(NamedTuple):
@@ -66,7 +67,8 @@ def plan_route(
     if scales is not None:
         results["sorted_scales"] = gpu.allocator((slots, scale_count), torch.float32)
     # Each warp lengthens the scans, so a block grows past its usual size only to have all its loads in flight.
-    threads = threads_for(max(min(max(experts, slots * scale_count), _USUAL_THREADS), slots // _LOADS_IN_FLIGHT), gpu)
+    usual_threads = min(max(experts, slots * scale_count), _USUAL_THREADS)
+    threads = threads_for(max(usual_threads, slots // _IDS_IN_FLIGHT), gpu)
     args.tokens, args.turn_tokens = len(ids), max(threads // ids.shape[1], 1)
     geometry = Geometry.line(ceil_div(slots, block_slots), threads, 4 * (2 * experts + gpu.target.warp_size))
     operands = {"ids": ids, "expert_map": expert_map, "scales": scales}
