@@ -10,7 +10,7 @@ candidates:
   - dtype: [int8]
     tile: {loop: mma, m: 128, n: 128, k: 64, warps_m: 2, warps_n: 4, stages: 2}
   - dtype: [int8]
-    tile: {loop: mma, m: 128, n: 192, k: 64, warps_m: 2, warps_n: 4, stages: 2}
+    tile: {loop: mma, m: 192, n: 128, k: 64, warps_m: 4, warps_n: 2, stages: 2}
   - schedule: grouped
     tile: {loop: mma, m: 16, n: 128, k: 128, warps_m: 1, warps_n: 8, stages: 2, in_flight: 4}
   - schedule: grouped

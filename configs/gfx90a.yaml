@@ -9,8 +9,7 @@ candidates:
   - tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 1, in_flight: 4}
   - tile: {loop: mma, m: 128, n: 96, k: 128, warps_m: 2, warps_n: 2, stages: 1}
   - tile: {loop: mma, m: 192, n: 128, k: 128, warps_m: 4, warps_n: 2, stages: 1}
-  - dtype: [int8]
-    tile: {loop: mma, m: 256, n: 192, k: 128, warps_m: 4, warps_n: 2, stages: 1}
+  - tile: {loop: mma, m: 192, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 1}
   - schedule: grouped
     tile: {loop: mma, m: 16, n: 64, k: 256, warps_m: 1, warps_n: 4, stages: 1, in_flight: 4}
   - schedule: grouped  # as much in flight, for a short K

@@ -12,9 +12,7 @@ candidates:
   - tile: {loop: mma, m: 64, n: 64, k: 128, warps_m: 2, warps_n: 2, stages: 1, in_flight: 4}
   - tile: {loop: mma, m: 128, n: 96, k: 128, warps_m: 2, warps_n: 2, stages: 1}
   - tile: {loop: mma, m: 192, n: 128, k: 128, warps_m: 4, warps_n: 2, stages: 1}
-  - dtype: [int8, fp8, fp8_fast]
-    tile: {loop: mma, m: 256, n: 192, k: 128, warps_m: 4, warps_n: 2, stages: 1}
-  - dtype: [fp8_block, gated_gemm_quantize]
+  - dtype: [int8, fp8, fp8_fast, fp8_block, gated_gemm_quantize]
     tile: {loop: mma, m: 192, n: 256, k: 128, warps_m: 2, warps_n: 4, stages: 1}
   - dtype: gated_gemm_quantize
     tile: {loop: mma, m: 16, n: 256, k: 128, warps_m: 1, warps_n: 4, stages: 1, in_flight: 2}

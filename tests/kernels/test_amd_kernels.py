@@ -142,9 +142,9 @@ def test_no_promotion_reads_the_matrix_instruction_just_issued(name):
 
 @pytest.mark.parametrize("name", AMD_TARGETS)
 def test_large_tiles_store_16_bytes_and_write_back_once(name):
-    for variant in usual_variants(target := AMD_TARGETS[name]):
+    for variant in usual_variants(target := AMD_TARGETS[name]) + other_kernels(target):
         code = machine_code(largest_build(variant, target))
-        assert code.float16_store_bytes == 16
+        assert code.float16_store_bytes == (None if variant.gating == "quantized" else 16), variant
         assert code.write_backs == (name in ("gfx942", "gfx950"))
 
 
