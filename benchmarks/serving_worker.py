@@ -67,8 +67,6 @@ def start(is_ours: bool, folder: Path, is_random: bool, **settings: Any) -> dict
     global _engine
     os.environ |= {"BIMETAL_VLLM": str(int(is_ours)), "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that the profiler sees the model
-    # Left to torch, a start that compiles the model and one that loads it would use different folders.
-    os.environ.setdefault("TRITON_CACHE_DIR", str(folder.with_name("triton").resolve()))
     began = time.perf_counter()
     import vllm
 
