@@ -1,6 +1,7 @@
 """Every change that the plugin makes to vLLM."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.fused_moe.oracle import fp8, int8
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.platforms import current_platform
+from vllm.triton_utils import HAS_TRITON, triton
 
 import bimetal
 from bimetal.integrations.vllm.experts import BimetalExperts
@@ -38,17 +40,17 @@ def _changes() -> Iterator[tuple[object, str, object]]:
         yield kernels, name, listed | {platform: [ours, *listed.get(platform, [])]}
 
     # The backends of experts are a closed enum. We go by the name of Triton's, which leaves the weights as they are.
-    for oracle, triton in ((fp8, fp8.Fp8MoeBackend.TRITON), (int8, int8.Int8MoeBackend.TRITON)):
-        yield oracle, "backend_to_kernel_cls", functools.partial(_experts_of, oracle.backend_to_kernel_cls, triton)
+    for oracle, host in ((fp8, fp8.Fp8MoeBackend.TRITON), (int8, int8.Int8MoeBackend.TRITON)):
+        yield oracle, "backend_to_kernel_cls", functools.partial(_experts_of, oracle.backend_to_kernel_cls, host)
     yield fp8, "_get_priority_backends", functools.partial(_fp8_backends, fp8._get_priority_backends)
 
     # By name, so that only a process that compiles imports inductor.
     yield current_platform, "get_pass_manager_cls", lambda: "bimetal.integrations.vllm.passes.PassManager"
-    yield BaseModelLoader, "load_model", _reporting(BaseModelLoader.load_model)
+    yield BaseModelLoader, "load_model", _with_last_steps(BaseModelLoader.load_model)
 
 
-def _experts_of(stock: Callable[[Any], list[type]], triton: object, backend: object) -> list[type]:
-    return [BimetalExperts, *stock(backend)] if backend is triton else stock(backend)
+def _experts_of(stock: Callable[[Any], list[type]], host: object, backend: object) -> list[type]:
+    return [BimetalExperts, *stock(backend)] if backend is host else stock(backend)
 
 
 def _fp8_backends(stock: Callable[..., list[Any]], *layer: Any) -> list[Any]:
@@ -58,12 +60,16 @@ def _fp8_backends(stock: Callable[..., list[Any]], *layer: Any) -> list[Any]:
     return sorted(stock(*layer), key=lambda backend: backend is not fp8.Fp8MoeBackend.TRITON)
 
 
-def _reporting(load_model: Callable[..., Any]) -> Callable[..., Any]:
+def _with_last_steps(load_model: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(load_model)
-    def load_and_report(*arguments: Any, **keywords: Any) -> Any:
+    def load(*arguments: Any, **keywords: Any) -> Any:
         model, kinds = load_model(*arguments, **keywords), list(taken.values())
         layers = ", ".join(f"{kinds.count(kind)} {kind} layers" for kind in sorted(set(kinds)))
         say_once("bimetal %s took over %s", bimetal.__version__, layers or "no layers")
+        if kinds and HAS_TRITON:
+            # Unless this is set, inductor moves Triton's cache in a start that compiles, but not in one that loads the
+            # compiled model. The second start would then compile vLLM's own Triton kernels again.
+            os.environ["TRITON_CACHE_DIR"] = triton.knobs.cache.dir
         return model
 
-    return load_and_report
+    return load

@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import os
 from unittest import mock
 
 import pytest
@@ -113,6 +114,22 @@ def test_the_log_and_the_cache_know_what_was_taken(tmp_path, said):
         "bimetal leaves MoE layers to vLLM: --moe-backend is triton",
         f"bimetal {bimetal.__version__} took over 4 int8 linear layers",
     ]
+
+
+def triton_cache_after_a_start(folder, **settings):
+    with engine(folder, **settings):
+        return os.environ.get("TRITON_CACHE_DIR")
+
+
+def test_tritons_cache_is_held_where_it_is_if_we_took_layers(tmp_path, monkeypatch):
+    checkpoints.write(tmp_path, "dense", SCHEMES["fp8_static"])
+    monkeypatch.setenv("TRITON_HOME", str(tmp_path))
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    assert forked(triton_cache_after_a_start, tmp_path) == str(tmp_path / ".triton" / "cache")
+    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"] | {"scale_fmt": "ue8m0"}
+    assert forked(triton_cache_after_a_start, tmp_path, hf_overrides={"quantization_config": config}) is None
+    monkeypatch.setenv("TRITON_CACHE_DIR", own := str(tmp_path / "own"))
+    assert forked(triton_cache_after_a_start, tmp_path) == own
 
 
 def test_experts_that_clamp_go_back_to_triton(tmp_path, monkeypatch, said):
