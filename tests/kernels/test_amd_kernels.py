@@ -34,7 +34,7 @@ GFX942 = AMD_TARGETS["gfx942"]
 @pytest.mark.parametrize("name", AMD_NAMES)
 def test_every_kernel_compiles_without_scratch(name):
     target, clang = find_target(name), Clang(CLANG)
-    for kernel in sampled(all_kernels(target), 1 if name in AMD_TARGETS else 5, AMD_NAMES.index(name)):
+    for kernel in sampled(all_kernels(target), 1 if name in AMD_TARGETS else 11, AMD_NAMES.index(name)):
         info = read_code_object(kernel.compile(target, clang)).kernels[kernel.name]
         assert info.scratch_bytes == 0, kernel
 

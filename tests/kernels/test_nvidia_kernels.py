@@ -46,7 +46,7 @@ class Inspector(Nvrtc):
 
 
 def builds_on(target):
-    """Every tile that the chip selects from, in every mode. The rarer epilogues and variants take turns."""
+    """Hopper's own tiles in every mode, with the rarer epilogues in turn. The chips that share a loop take turns."""
     variants = [Variant.of_mode(mode) for mode in (MODES if target.fp8_types else ["int8"])]
     builds = [build for variant in variants for build in listed_builds(variant, target)]
     zero_points, by_16, by_32 = (
@@ -61,9 +61,10 @@ def builds_on(target):
         wgmma = [build for build in builds + gated + grouped if build.tile.loop == "wgmma"]
         rare = [build for build in zero_points + shuffled if build.tile.loop == "wgmma"]
         pairs = [(build, build.epilogues[0]) for build in wgmma] + list(zip(rare, itertools.cycle(EPILOGUES)))
-        pairs += sampled([(build, name) for build in wgmma for name in build.epilogues[1:]], 3)
+        pairs += sampled([(build, name) for build in wgmma for name in build.epilogues[1:]], 5)
         return [dataclasses.replace(build, epilogue=name) for build, name in pairs] + sampled(others, 2)
-    return builds + sampled(zero_points + shuffled + gated + grouped, 3, TARGETS.index(target))
+    turn = TARGETS.index(target)
+    return sampled(builds, 2, turn) + sampled(zero_points + shuffled + gated + grouped, 4, turn)
 
 
 def name_of(build):
@@ -116,7 +117,7 @@ def builds_for_another_release(target):
     return [dataclasses.replace(build, epilogue=name) for build, name in zip(builds, itertools.cycle(EPILOGUES))]
 
 
-@pytest.mark.parametrize("build", sampled(builds_for_another_release(HOPPER), 2), ids=name_of)
+@pytest.mark.parametrize("build", sampled(builds_for_another_release(HOPPER), 4), ids=name_of)
 def test_nvrtc_12_8_neither_serialises_nor_spills(build):
     assert_stays_in_registers({"log": build.kernel.compile(HOPPER, OtherNvrtc("12.8")).decode()})
 
@@ -125,7 +126,7 @@ def test_nvrtc_12_8_neither_serialises_nor_spills(build):
 def test_the_newest_chips_do_not_spill(name):
     target = find_target(name)
     kernels = [*(build.kernel for build in builds_for_another_release(target)), *all_kernels(target, modes=())]
-    for kernel in sampled(kernels, 2, int(name[-1])):
+    for kernel in sampled(kernels, 5, int(name[-1])):
         print(kernel)
         assert_stays_in_registers({"log": kernel.compile(target, OtherNvrtc("13.5")).decode()})
 
