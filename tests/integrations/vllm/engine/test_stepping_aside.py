@@ -84,10 +84,14 @@ def test_a_failure_half_way_changes_nothing(monkeypatch, said):
     assert "backend_to_kernel_cls" in said()[-1]
 
 
+def overrides_that_we_refuse(folder):
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    return {"quantization_config": config | {"scale_fmt": "ue8m0"}}
+
+
 def test_vllm_serves_what_we_leave(tmp_path, said):
     model = checkpoints.write(tmp_path, "dense", scheme := SCHEMES["fp8_static"])
-    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"] | {"scale_fmt": "ue8m0"}
-    results, calls = forked(serve, tmp_path, hf_overrides={"quantization_config": config})
+    results, calls = forked(serve, tmp_path, hf_overrides=overrides_that_we_refuse(tmp_path))
     assert_close(model, scheme, *results)
     assert calls == [{"gemm": 0, "moe": 0}]
     assert said() == [
@@ -126,8 +130,7 @@ def test_tritons_cache_is_held_where_it_is_if_we_took_layers(tmp_path, monkeypat
     monkeypatch.setenv("TRITON_HOME", str(tmp_path))
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
     assert forked(triton_cache_after_a_start, tmp_path) == str(tmp_path / ".triton" / "cache")
-    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"] | {"scale_fmt": "ue8m0"}
-    assert forked(triton_cache_after_a_start, tmp_path, hf_overrides={"quantization_config": config}) is None
+    assert forked(triton_cache_after_a_start, tmp_path, hf_overrides=overrides_that_we_refuse(tmp_path)) is None
     monkeypatch.setenv("TRITON_CACHE_DIR", own := str(tmp_path / "own"))
     assert forked(triton_cache_after_a_start, tmp_path) == own
 
